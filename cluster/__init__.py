@@ -1,0 +1,1 @@
+"""Many engines: worker actors, the router, the gateway and its doors."""

@@ -1,0 +1,1 @@
+"""The wire: `inference.proto` and the code that `make protos` generates from it."""

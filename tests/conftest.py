@@ -1,0 +1,29 @@
+import os
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+# Ray reads these on import. They keep it on loopback, and quiet.
+os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
+os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    """The folder of a two-layer random Llama, with a byte-level tokenizer and a chat template."""
+    from tandem.workers.tiny import write_tiny_model
+
+    return str(write_tiny_model(tmp_path_factory.mktemp("tiny-model")))
+
+
+@pytest.fixture(scope="session")
+def tiny_draft(tmp_path_factory):
+    """A blurred copy of `tiny_model`, which agrees with it on some tokens and not on others."""
+    from tandem.workers.tiny import write_tiny_model
+
+    return str(write_tiny_model(tmp_path_factory.mktemp("tiny-draft"), blur=0.1))

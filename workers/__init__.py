@@ -1,0 +1,1 @@
+"""One engine, with no network: schedule, draft, score, verify, commit."""

@@ -1,0 +1,76 @@
+"""The seam between the engine and a model: a packed batch goes in, logits come out."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import chain
+from typing import TYPE_CHECKING, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+if TYPE_CHECKING:
+    import torch
+
+BLOCK_SIZE = 16  # tokens in one block of the KV pool
+
+
+@dataclass(frozen=True, slots=True)
+class Span:
+    """Consecutive tokens of one sequence. The keys and values of all before them are in the pool."""
+
+    token_ids: Sequence[int]
+    start: int  # the position of the first
+    blocks: Sequence[int]  # position p lives in blocks[p // BLOCK_SIZE], at p % BLOCK_SIZE
+    wanted: int  # how many of the last tokens need logits
+
+
+@dataclass(frozen=True, slots=True)
+class Batch:
+    """Spans laid end to end, one row per token."""
+
+    token_ids: NDArray[np.int32]  # [rows]
+    positions: NDArray[np.int32]  # [rows]
+    starts: NDArray[np.int32]  # [spans + 1]: span i is rows starts[i] to starts[i + 1]
+    block_tables: NDArray[np.int32]  # [spans, most blocks], padded with 0
+    logit_rows: NDArray[np.int32]  # [wanted], ascending; may be empty
+
+    @classmethod
+    def pack(cls, spans: Sequence[Span]) -> Batch:
+        starts = [0]
+        tables = np.zeros((len(spans), max(len(span.blocks) for span in spans)), np.int32)
+        positions: list[int] = []
+        logit_rows: list[int] = []
+        for table, span in zip(tables, spans, strict=True):
+            end = starts[-1] + len(span.token_ids)
+            starts.append(end)
+            table[: len(span.blocks)] = span.blocks
+            positions += range(span.start, span.start + len(span.token_ids))
+            logit_rows += range(end - span.wanted, end)
+        return cls(
+            np.fromiter(chain.from_iterable(span.token_ids for span in spans), np.int32),
+            np.array(positions, np.int32),
+            np.array(starts, np.int32),
+            tables,
+            np.array(logit_rows, np.int32),
+        )
+
+
+class Model(Protocol):
+    """A causal model with a paged KV pool."""
+
+    vocab_size: int  # columns of its logits
+    max_context: int
+    device: torch.device
+    block_bytes: int  # keys and values of one block, over all layers
+
+    def allocate(self, blocks: int) -> None:
+        """Make the KV pool. A slot that was never written, or is stale, must not reach a result."""
+
+    def forward(self, batch: Batch) -> torch.Tensor:
+        """Store each row's keys and values, and return float32 logits: [wanted, vocab].
+
+        The caller owns the result. On CPU a row's bits depend on its sequence's tokens alone, never
+        on the batch, the chunking, the blocks or the number of threads.
+        """

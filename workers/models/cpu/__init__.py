@@ -1,0 +1,1 @@
+"""The CPU kernels, and the fused forward that is made of them."""

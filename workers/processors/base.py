@@ -1,0 +1,53 @@
+"""The class that every rule on logits derives from, built in or a plugin."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, ClassVar, Self
+
+if TYPE_CHECKING:
+    from pydantic import BaseModel
+    from torch import Tensor
+    from transformers import PreTrainedTokenizerBase
+
+
+@dataclass(frozen=True, slots=True)
+class Tokens:
+    """What stands before the token that is being chosen."""
+
+    prompt: tuple[int, ...]
+    output: tuple[int, ...]
+
+
+class LogitsProcessor:
+    """A rule that reshapes the logits of each next token.
+
+    There is one instance per choice. It is called once per output token, in order and with the true
+    history, whether or not the engine speculates. State lives on the instance and follows from those
+    calls.
+    """
+
+    Params: ClassVar[type[BaseModel]]
+    pure: ClassVar[bool] = False  # True: the result depends on the call's arguments alone
+    version: ClassVar[str] = ""  # workers must agree on it
+
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, params: Any) -> None:
+        self.tokenizer = tokenizer
+        self.params = params
+
+    def __call__(self, tokens: Tokens, logits: Tensor) -> Tensor:
+        """Return the row of float32 logits, [vocab], changed in place or anew."""
+        raise NotImplementedError
+
+    @classmethod
+    def batch(cls, instances: Sequence[Self], tokens: Sequence[Tokens], logits: Tensor) -> Tensor:
+        """The same for every row that uses this class at once: [rows, vocab]. Optional."""
+        for row, instance in enumerate(instances):
+            logits[row] = instance(tokens[row], logits[row])
+        return logits
+
+    def fork(self) -> Self:
+        """A copy for the draft to run ahead on, thrown away after the step."""
+        return copy.deepcopy(self, {id(self.tokenizer): self.tokenizer})
