@@ -211,23 +211,27 @@ class GetStatusRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class GetStatusResponse(_message.Message):
-    __slots__ = ("model", "draft", "max_context", "queued_requests", "workers", "router_pid")
+    __slots__ = ("model", "draft", "max_context", "queued_requests", "workers", "router_pid", "version", "engine")
     MODEL_FIELD_NUMBER: _ClassVar[int]
     DRAFT_FIELD_NUMBER: _ClassVar[int]
     MAX_CONTEXT_FIELD_NUMBER: _ClassVar[int]
     QUEUED_REQUESTS_FIELD_NUMBER: _ClassVar[int]
     WORKERS_FIELD_NUMBER: _ClassVar[int]
     ROUTER_PID_FIELD_NUMBER: _ClassVar[int]
+    VERSION_FIELD_NUMBER: _ClassVar[int]
+    ENGINE_FIELD_NUMBER: _ClassVar[int]
     model: str
     draft: str
     max_context: int
     queued_requests: int
     workers: _containers.RepeatedCompositeFieldContainer[WorkerStatus]
     router_pid: int
-    def __init__(self, model: _Optional[str] = ..., draft: _Optional[str] = ..., max_context: _Optional[int] = ..., queued_requests: _Optional[int] = ..., workers: _Optional[_Iterable[_Union[WorkerStatus, _Mapping]]] = ..., router_pid: _Optional[int] = ...) -> None: ...
+    version: str
+    engine: str
+    def __init__(self, model: _Optional[str] = ..., draft: _Optional[str] = ..., max_context: _Optional[int] = ..., queued_requests: _Optional[int] = ..., workers: _Optional[_Iterable[_Union[WorkerStatus, _Mapping]]] = ..., router_pid: _Optional[int] = ..., version: _Optional[str] = ..., engine: _Optional[str] = ...) -> None: ...
 
 class WorkerStatus(_message.Message):
-    __slots__ = ("worker_id", "host", "pid", "device", "ready", "running_requests", "used_blocks", "total_blocks")
+    __slots__ = ("worker_id", "host", "pid", "device", "ready", "running_requests", "used_blocks", "total_blocks", "state", "detail", "device_memory_bytes", "fork_failures", "preemptions")
     WORKER_ID_FIELD_NUMBER: _ClassVar[int]
     HOST_FIELD_NUMBER: _ClassVar[int]
     PID_FIELD_NUMBER: _ClassVar[int]
@@ -236,6 +240,11 @@ class WorkerStatus(_message.Message):
     RUNNING_REQUESTS_FIELD_NUMBER: _ClassVar[int]
     USED_BLOCKS_FIELD_NUMBER: _ClassVar[int]
     TOTAL_BLOCKS_FIELD_NUMBER: _ClassVar[int]
+    STATE_FIELD_NUMBER: _ClassVar[int]
+    DETAIL_FIELD_NUMBER: _ClassVar[int]
+    DEVICE_MEMORY_BYTES_FIELD_NUMBER: _ClassVar[int]
+    FORK_FAILURES_FIELD_NUMBER: _ClassVar[int]
+    PREEMPTIONS_FIELD_NUMBER: _ClassVar[int]
     worker_id: str
     host: str
     pid: int
@@ -244,4 +253,9 @@ class WorkerStatus(_message.Message):
     running_requests: int
     used_blocks: int
     total_blocks: int
-    def __init__(self, worker_id: _Optional[str] = ..., host: _Optional[str] = ..., pid: _Optional[int] = ..., device: _Optional[str] = ..., ready: _Optional[bool] = ..., running_requests: _Optional[int] = ..., used_blocks: _Optional[int] = ..., total_blocks: _Optional[int] = ...) -> None: ...
+    state: str
+    detail: str
+    device_memory_bytes: int
+    fork_failures: int
+    preemptions: int
+    def __init__(self, worker_id: _Optional[str] = ..., host: _Optional[str] = ..., pid: _Optional[int] = ..., device: _Optional[str] = ..., ready: _Optional[bool] = ..., running_requests: _Optional[int] = ..., used_blocks: _Optional[int] = ..., total_blocks: _Optional[int] = ..., state: _Optional[str] = ..., detail: _Optional[str] = ..., device_memory_bytes: _Optional[int] = ..., fork_failures: _Optional[int] = ..., preemptions: _Optional[int] = ...) -> None: ...
