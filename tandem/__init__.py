@@ -7,18 +7,110 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from tandem.cluster.client import AsyncClient, Client
+    from tandem.cluster.client_options import Options
+    from tandem.cluster.client_results import (
+        AsyncStream,
+        Choice,
+        Completion,
+        ParseError,
+        ProcessorInfo,
+        Stream,
+        Usage,
+    )
+    from tandem.cluster.llm import LLM
+    from tandem.workers.config import EngineConfig
+    from tandem.workers.errors import (
+        DeadlineExceeded,
+        InvalidRequest,
+        Overloaded,
+        ProcessorError,
+        RequestError,
+        StartupError,
+        TandemError,
+        Unauthenticated,
+        Unavailable,
+        Unimplemented,
+    )
     from tandem.workers.processors.base import LogitsProcessor, Tokens
+    from tandem.workers.protocol import (
+        Engine,
+        EngineStats,
+        Failed,
+        Finished,
+        FinishReason,
+        Job,
+        Logprob,
+        Origin,
+        Output,
+        Piece,
+        Progress,
+    )
+    from tandem.workers.request import Request
 
 __version__ = "0.1.0"
-__all__ = ["LogitsProcessor", "Tokens"]
+__all__ = [
+    "LLM",
+    "AsyncClient",
+    "AsyncStream",
+    "Choice",
+    "Client",
+    "Completion",
+    "DeadlineExceeded",
+    "Engine",
+    "EngineConfig",
+    "EngineStats",
+    "Failed",
+    "FinishReason",
+    "Finished",
+    "InvalidRequest",
+    "Job",
+    "LogitsProcessor",
+    "Logprob",
+    "Options",
+    "Origin",
+    "Output",
+    "Overloaded",
+    "ParseError",
+    "Piece",
+    "ProcessorError",
+    "ProcessorInfo",
+    "Progress",
+    "Request",
+    "RequestError",
+    "StartupError",
+    "Stream",
+    "TandemError",
+    "Tokens",
+    "Unauthenticated",
+    "Unavailable",
+    "Unimplemented",
+    "Usage",
+]
 
 _HOMES = {
-    "LogitsProcessor": "tandem.workers.processors.base",
-    "Tokens": "tandem.workers.processors.base",
+    "cluster.client": "AsyncClient Client",
+    "cluster.client_options": "Options",
+    "cluster.client_results": "AsyncStream Choice Completion ParseError ProcessorInfo Stream Usage",
+    "cluster.llm": "LLM",
+    "workers.config": "EngineConfig",
+    "workers.errors": "DeadlineExceeded InvalidRequest Overloaded ProcessorError RequestError StartupError "
+    "TandemError Unauthenticated Unavailable Unimplemented",
+    "workers.processors.base": "LogitsProcessor Tokens",
+    "workers.protocol": "Engine EngineStats Failed Finished FinishReason Job Logprob Origin Output Piece Progress",
+    "workers.request": "Request",
 }
 
+if not TYPE_CHECKING:  # or a type checker would accept any misspelt name
 
-def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
+    def __getattr__(name: str) -> Any:
+        if name == "testing":
+            return import_module("tandem.testing")
+        for home, names in _HOMES.items():
+            if name in names.split():
+                return getattr(import_module(f"tandem.{home}"), name)
         raise AttributeError(f"module 'tandem' has no attribute {name!r}")
-    return getattr(import_module(_HOMES[name]), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

@@ -1,0 +1,226 @@
+"""What `Client`, `AsyncClient` and `LLM` return."""
+
+from collections.abc import AsyncIterator, Callable, Iterator
+from dataclasses import asdict, dataclass, field
+from typing import Any, Generic, Literal, Self, TypeVar
+
+from pydantic import BaseModel, ValidationError
+
+from tandem.cluster import answer
+from tandem.workers.errors import TandemError, explain
+from tandem.workers.protocol import FinishReason, Logprob, Origin
+
+Parsed = TypeVar("Parsed")
+Reason = Literal["stop", "length"]
+REASONS: dict[FinishReason | None, Reason] = {FinishReason.STOP: "stop", FinishReason.LENGTH: "length"}
+
+
+@dataclass(slots=True)
+class Usage(answer.Usage):
+    @property
+    def acceptance(self) -> float | None:
+        """The share of proposals that the target agreed with, if there were any."""
+        return self.accepted_tokens / self.drafted_tokens if self.drafted_tokens else None
+
+
+@dataclass(slots=True)
+class Choice(Generic[Parsed]):
+    """One answer, or in a stream the next piece of one."""
+
+    index: int = 0
+    text: str = ""
+    token_ids: list[int] = field(default_factory=list)
+    logprobs: list[Logprob] = field(default_factory=list)
+    origins: list[Origin] = field(default_factory=list)
+    finish_reason: Reason | None = None
+    matched_stop: str = ""
+    parsed: Parsed = None  # type: ignore[assignment]  # an instance of the `schema` class, if one was given
+
+
+@dataclass(slots=True)
+class Completion(Generic[Parsed]):
+    """A whole answer or a piece of a stream. The properties are those of its first choice."""
+
+    request_id: str = ""
+    choices: list[Choice[Parsed]] = field(default_factory=list)
+    usage: Usage = field(default_factory=Usage)  # in a stream, all zeros until the last piece
+    worker_id: str = ""
+
+    @property
+    def text(self) -> str:
+        return self._first.text
+
+    @property
+    def token_ids(self) -> list[int]:
+        return self._first.token_ids
+
+    @property
+    def finish_reason(self) -> Reason | None:
+        return self._first.finish_reason
+
+    @property
+    def parsed(self) -> Parsed:
+        return self._first.parsed
+
+    def to_dict(self) -> dict[str, Any]:
+        """Plain JSON, as `tandem generate --json` prints it and `tandem batch` stores it."""
+        choices = [
+            {
+                "index": choice.index,
+                "text": choice.text,
+                "token_ids": choice.token_ids,
+                "finish_reason": choice.finish_reason,
+                "matched_stop": choice.matched_stop,
+                "origins": [origin.name.lower() for origin in choice.origins],
+                "logprobs": [_plain_logprob(entry) for entry in choice.logprobs],
+            }
+            for choice in self.choices
+        ]
+        usage = asdict(self.usage)
+        return {"request_id": self.request_id, "choices": choices, "usage": usage, "worker_id": self.worker_id}
+
+    @property
+    def _first(self) -> Choice[Parsed]:
+        return self.choices[0] if self.choices else Choice()
+
+
+def finite(logprob: float) -> float:
+    """JSON has no infinity. OpenAI's API writes -9999 for a token that cannot be drawn."""
+    return logprob if logprob > -9999 else -9999.0
+
+
+def _plain_logprob(entry: Logprob) -> dict[str, Any]:
+    plain = {
+        "token_id": entry.token_id,
+        "token": entry.token.decode(errors="replace"),
+        "logprob": finite(entry.logprob),
+    }
+    return {**plain, "top": [_plain_logprob(other) for other in entry.top]} if entry.top else plain
+
+
+class ParseError(TandemError):
+    """The answer is no instance of the `schema` class. `completion` holds it as it came."""
+
+    def __init__(self, message: str, completion: Completion[Any] | None = None) -> None:
+        super().__init__(message)
+        self.completion = completion
+
+
+@dataclass(frozen=True, slots=True)
+class ProcessorInfo:
+    name: str
+    description: str
+    params_schema: dict[str, Any]
+
+
+def completion_of(source: answer.Answer, schema: type[BaseModel] | None = None) -> Completion[Any]:
+    """The answer as users get it. With a `schema`, each choice is parsed, or `ParseError` is raised."""
+    choices: list[Choice[Any]] = [
+        Choice(c.index, c.text, c.token_ids, c.logprobs, c.origins, REASONS.get(c.finish_reason), c.matched_stop)
+        for c in source.choices
+    ]
+    usage = Usage(**asdict(source.usage)) if source.usage else Usage()
+    completion = Completion(source.request_id, choices, usage, source.worker_id)
+    if schema is None:
+        return completion
+    for choice in completion.choices:
+        try:
+            choice.parsed = schema.model_validate_json(choice.text)
+        except ValidationError as error:
+            cause = explain(error)
+            if choice.finish_reason != "stop":
+                cause = f"it was cut off after {len(choice.token_ids)} tokens; raise max_tokens"
+            raise ParseError(f"the answer is not a valid {schema.__name__}: {cause}", completion) from None
+    return completion
+
+
+class Stream(Generic[Parsed]):
+    """An answer's pieces as they come. Closing it, or leaving its `with` block, cancels the rest."""
+
+    def __init__(
+        self, pieces: Iterator[answer.Answer], cancel: Callable[[], object], schema: type[BaseModel] | None
+    ) -> None:
+        self._pieces, self._cancel, self._schema = pieces, cancel, schema
+        self._seen: list[answer.Answer] = []
+        self._error: TandemError | None = None
+        self._closed = False
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Completion[None]:
+        if self._error:
+            raise self._error
+        if self._closed:
+            raise StopIteration
+        try:
+            self._seen.append(next(self._pieces))
+        except TandemError as error:
+            self._error = error
+            raise
+        return completion_of(self._seen[-1])
+
+    def result(self) -> Completion[Parsed]:
+        """Read to the end, and return the whole answer. After `close`, as much of it as was read."""
+        for _ in self:
+            pass
+        return completion_of(answer.join(self._seen), self._schema)
+
+    def close(self) -> None:
+        self._closed = True
+        self._cancel()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __del__(self) -> None:
+        self.close()
+
+
+class AsyncStream(Generic[Parsed]):
+    """`Stream`, for `async for` and `async with`."""
+
+    def __init__(
+        self, pieces: AsyncIterator[answer.Answer], cancel: Callable[[], object], schema: type[BaseModel] | None
+    ) -> None:
+        self._pieces, self._cancel, self._schema = pieces, cancel, schema
+        self._seen: list[answer.Answer] = []
+        self._error: TandemError | None = None
+        self._closed = False
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> Completion[None]:
+        if self._error:
+            raise self._error
+        if self._closed:
+            raise StopAsyncIteration
+        try:
+            self._seen.append(await anext(self._pieces))
+        except TandemError as error:
+            self._error = error
+            raise
+        return completion_of(self._seen[-1])
+
+    async def result(self) -> Completion[Parsed]:
+        """Read to the end, and return the whole answer. After `close`, as much of it as was read."""
+        async for _ in self:
+            pass
+        return completion_of(answer.join(self._seen), self._schema)
+
+    def close(self) -> None:
+        self._closed = True
+        self._cancel()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        self.close()
+
+    def __del__(self) -> None:
+        self.close()
