@@ -5,12 +5,24 @@ from __future__ import annotations
 import copy
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, ClassVar, Self
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Self
+
+from pydantic import AfterValidator, BaseModel, Field, ValidationInfo
 
 if TYPE_CHECKING:
-    from pydantic import BaseModel
     from torch import Tensor
     from transformers import PreTrainedTokenizerBase
+
+
+def _in_vocabulary(token_id: int, info: ValidationInfo) -> int:
+    size = (info.context or {}).get("vocab_size")
+    if size is not None and token_id >= size:
+        raise ValueError(f"a token id must be below the vocabulary's size, {size}")
+    return token_id
+
+
+# The type of a parameter that names a token. An id that the model lacks is refused before the request runs.
+TokenId = Annotated[int, Field(ge=0), AfterValidator(_in_vocabulary)]
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,7 +55,11 @@ class LogitsProcessor:
 
     @classmethod
     def batch(cls, instances: Sequence[Self], tokens: Sequence[Tokens], logits: Tensor) -> Tensor:
-        """The same for every row that uses this class at once: [rows, vocab]. Optional."""
+        """The same for every row that uses this class at once: [rows, vocab]. Optional.
+
+        The engine uses it for a `pure` class only. When it raises, the rows are tried one by one to find
+        the request at fault, and state that had moved on could not be put back.
+        """
         for row, instance in enumerate(instances):
             logits[row] = instance(tokens[row], logits[row])
         return logits

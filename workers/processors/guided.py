@@ -1,0 +1,160 @@
+"""Structured output: the hard mask of a JSON schema, a regex, a grammar or a list of texts."""
+
+import copy
+import json
+from collections.abc import Sequence
+from functools import cache
+from typing import Any, Self
+
+import llguidance
+import numpy as np
+import torch
+from llguidance import LLMatcher
+from numpy.typing import NDArray
+from pydantic import Field, field_validator
+from torch import Tensor
+
+from tandem.workers import limits
+from tandem.workers.processors import grammars
+from tandem.workers.processors.base import Tokens
+from tandem.workers.processors.builtin import Builtin, Stage, StrictParams
+from tandem.workers.request import ConstraintText
+
+Bits = NDArray[np.uint8]  # one bit per token, lowest first
+
+
+class Guided(Builtin):
+    """Keeps a matcher, but catches up from `tokens.output` on any call, so it may be called with any history."""
+
+    pure = False
+    version = f"1+llguidance-{llguidance.__version__}"
+    stage = Stage.GRAMMAR
+
+    def compile(self) -> LLMatcher:
+        raise NotImplementedError
+
+    def prepare(self) -> None:
+        self._start = self.compile()
+        self._matcher = self._start.deep_copy()
+        self._consumed: tuple[int, ...] = ()
+        self._end_bits = _bits(self.setting.end_ids, self.setting.vocabulary.size)
+        self._text_bits = self.setting.vocabulary.text_bits & ~self._end_bits
+
+    def fork(self) -> Self:
+        twin = copy.copy(self)
+        twin._matcher = self._matcher.deep_copy()
+        return twin
+
+    def forced(self, tokens: Tokens) -> list[int]:
+        """The tokens that must come next, unless another rule bans one of them."""
+        forced = self._matcher.compute_ff_tokens() if self._catch_up(tokens.output) else []
+        return forced[: next((i for i, token_id in enumerate(forced) if not self._is_text(token_id)), None)]
+
+    def mask(self, tokens: Tokens) -> tuple[Bits, int | None]:
+        """The tokens that may come next and, where text is forced, the one that is its usual start."""
+        if not self._catch_up(tokens.output):
+            return self._nothing("the output so far breaks it")
+        matcher, vocabulary = self._matcher, self.setting.vocabulary
+        usual = next(iter(matcher.compute_ff_tokens()), None)
+        if usual is None:
+            satisfied = matcher.is_accepting()
+            bits = np.frombuffer(matcher.compute_bitmask(), np.uint8, len(self._text_bits)) & self._text_bits
+            if satisfied:
+                bits |= self._end_bits
+        else:
+            bits = _bits(vocabulary.starts_of(matcher.compute_ff_bytes()), vocabulary.size) & self._text_bits
+        if matcher.is_error():
+            return self._nothing(f"it cannot be followed further: {grammars.trouble(matcher)}")
+        return bits, usual if usual is not None and self._is_text(usual) else None
+
+    @classmethod
+    def apply(cls, instances: Sequence[Self], tokens: Sequence[Tokens], logits: Tensor, rows: Sequence[int]) -> None:
+        masks, usual = zip(*(each.mask(seen) for each, seen in zip(instances, tokens, strict=True)), strict=True)
+        device, width = logits.device, logits.shape[1]
+        packed = torch.from_numpy(np.stack(masks)).to(device).int()
+        bias = torch.embedding(_byte_to_bias(device), packed).flatten(1)[:, :width]  # [rows, vocab]: 0 or -inf
+        if bias.shape[1] < width:
+            bias = torch.nn.functional.pad(bias, (0, width - bias.shape[1]), value=-torch.inf)
+        # Forced text is spelled as the model learned it. The other spellings count only where that one is banned.
+        forced = [(i, rows[i], token_id) for i, token_id in enumerate(usual) if token_id is not None]
+        if forced:
+            own, row, token = torch.tensor(forced, device=device).T
+            bias.index_add_(
+                0, own, torch.where(logits[row, token] > -torch.inf, -torch.inf, 0.0)[:, None].expand(-1, width)
+            )
+            bias[own, token] = 0.0
+        logits.index_add_(0, torch.tensor(rows, device=device), bias)
+
+    def _catch_up(self, output: tuple[int, ...]) -> bool:
+        """Move the matcher to the end of `output`, if the grammar allows it."""
+        if output[: len(self._consumed)] != self._consumed or self._matcher.is_error():
+            self._matcher, self._consumed = self._start.deep_copy(), ()
+        if fresh := list(output[len(self._consumed) :]):
+            self._consumed = output[: len(self._consumed) + self._matcher.try_consume_tokens(fresh)]
+        return len(self._consumed) == len(output)
+
+    def _is_text(self, token_id: int) -> bool:
+        return token_id < self.setting.vocabulary.size and bool(self._text_bits[token_id >> 3] >> (token_id & 7) & 1)
+
+    def _nothing(self, why: str) -> tuple[Bits, None]:
+        self.why_empty = f"it leaves no token to choose: {why}"
+        return np.zeros_like(self._text_bits), None
+
+
+class JsonSchema(Guided):
+    """Make the answer one line of JSON that is valid under a schema."""
+
+    class Params(StrictParams):
+        text: ConstraintText = Field(alias="schema", description="A JSON Schema, as an object or as its text.")
+
+        @field_validator("text", mode="before", json_schema_input_type=dict[str, Any] | str)
+        @classmethod
+        def _as_text(cls, value: Any) -> Any:
+            return json.dumps(value, ensure_ascii=False, separators=(",", ":")) if isinstance(value, dict) else value
+
+    def compile(self) -> LLMatcher:
+        return grammars.compiled(self.setting.vocabulary, grammars.from_json_schema, self.params.text)
+
+
+class Regex(Guided):
+    """Make the whole answer match a regular expression."""
+
+    class Params(StrictParams):
+        pattern: ConstraintText
+
+    def compile(self) -> LLMatcher:
+        return grammars.compiled(self.setting.vocabulary, grammars.from_regex, self.params.pattern)
+
+
+class Grammar(Guided):
+    """Make the answer a sentence of a context-free grammar."""
+
+    class Params(StrictParams):
+        grammar: ConstraintText = Field(description="Lark or GBNF.")
+
+    def compile(self) -> LLMatcher:
+        return grammars.compiled(self.setting.vocabulary, grammars.from_grammar, self.params.grammar)
+
+
+class AllowedTexts(Guided):
+    """Make the answer one of the listed texts."""
+
+    class Params(StrictParams):
+        texts: tuple[ConstraintText, ...] = Field(min_length=1, max_length=limits.MAX_ALLOWED_TEXTS)
+
+    def compile(self) -> LLMatcher:
+        return grammars.compiled(self.setting.vocabulary, grammars.from_texts, self.params.texts)
+
+
+def _bits(token_ids: Sequence[int], size: int) -> Bits:
+    bits = bytearray((size + 7) // 8)
+    for token_id in token_ids:
+        bits[token_id >> 3] |= 1 << (token_id & 7)
+    return np.frombuffer(bits, np.uint8)
+
+
+@cache
+def _byte_to_bias(device: torch.device) -> Tensor:
+    """[256, 8]: what each byte of a mask adds to its eight logits."""
+    allowed = np.unpackbits(np.arange(256, dtype=np.uint8)[:, None], axis=1, bitorder="little")
+    return torch.from_numpy(np.where(allowed, 0, -np.inf).astype(np.float32)).to(device)

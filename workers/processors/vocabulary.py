@@ -1,0 +1,106 @@
+"""A model's tokens as the processors need them: exact spellings of a text, and llguidance's view."""
+
+from functools import cached_property, lru_cache
+
+import numpy as np
+from llguidance import LLTokenizer
+from numpy.typing import NDArray
+
+from tandem.workers.card import ModelCard
+
+_SPECIAL = b"\xff"  # llguidance's mark of a token that is no text; no UTF-8 holds this byte
+_LEAD_IN = "\x02"  # takes the space that SentencePiece puts before a text, and merges with nothing
+
+
+class Vocabulary:
+    """Each table is built on first use. Safe to share between threads."""
+
+    def __init__(self, card: ModelCard) -> None:
+        self.card = card
+        self.size = card.vocab_size
+
+    def encode(self, text: str) -> list[int]:
+        """The tokenizer's own ids for `text` at the start of a document."""
+        return list(self.card.tokenizer.backend_tokenizer.encode(text, add_special_tokens=False).ids)
+
+    def usual_spelling(self, text: str) -> list[int] | None:
+        """The tokenizer's ids for `text` in the middle of a document, if they spell exactly that text."""
+        wanted = text.encode()
+        for lead_in in ("", _LEAD_IN):
+            ids = self.encode(lead_in + text)
+            pieces = [self.card.spelling.text(i) if i < self.size else b"" for i in ids]
+            start, surplus = 0, sum(map(len, pieces)) - len(wanted)
+            while lead_in and start < len(ids) and (surplus > 0 or not pieces[start]):
+                surplus -= len(pieces[start])
+                start += 1
+            if all(pieces[start:]) and b"".join(pieces[start:]) == wanted:
+                return ids[start:]
+        return None
+
+    def spell(self, text: str) -> list[int]:
+        """Text tokens that join to `text`, or to as much of its start as the vocabulary can write."""
+        usual = self.usual_spelling(text)
+        if usual is not None:
+            return usual
+        ids, rest = [], memoryview(text.encode())
+        while fitting := self.starts_of(bytes(rest[: self._longest])):
+            ids.append(fitting[-1])
+            rest = rest[len(self._texts[fitting[-1]]) :]
+        return ids
+
+    def starts_of(self, text: bytes) -> list[int]:
+        """Every token that `text` starts with, the shortest first."""
+        ends = range(1, min(len(text), self._longest) + 1)
+        return [token_id for end in ends for token_id in self._ids_by_text.get(text[:end], ())]
+
+    @cached_property
+    def text_bits(self) -> NDArray[np.uint8]:
+        """One bit per token, lowest first, set where the token adds text to an answer."""
+        return np.packbits([bool(text) for text in self._texts], bitorder="little")
+
+    @cached_property
+    def for_grammars(self) -> LLTokenizer:
+        return LLTokenizer(_GrammarTokens(self, self._texts))  # type: ignore[arg-type]
+
+    @cached_property
+    def _texts(self) -> list[bytes]:
+        ends = set(self.card.end_token_ids)
+        texts = (b"" if token_id in ends else self.card.spelling.text(token_id) for token_id in range(self.size))
+        return [b"" if text.startswith(_SPECIAL) else text for text in texts]
+
+    @cached_property
+    def _ids_by_text(self) -> dict[bytes, list[int]]:
+        ids: dict[bytes, list[int]] = {}
+        for token_id, text in enumerate(self._texts):
+            ids.setdefault(text, []).append(token_id)
+        return ids
+
+    @cached_property
+    def _longest(self) -> int:
+        return max(map(len, self._texts))
+
+
+class _GrammarTokens:
+    """The tokenizer that llguidance is shown.
+
+    Its own reading of a tokenizer.json would force the special token where a grammar asks for the text
+    "<|im_end|>". Here it sees the very bytes that an answer is made of. Its end token is an extra one past
+    the model's last, because where an answer may end is decided per request.
+    """
+
+    is_tokenizer_wrapper = True
+    bos_token_id = None
+    special_token_ids = ()
+
+    def __init__(self, vocabulary: Vocabulary, texts: list[bytes]) -> None:
+        self.tokens = [text or _SPECIAL + b"<%d>" % token_id for token_id, text in enumerate([*texts, b""])]
+        self.eos_token_id = len(texts)
+        self._vocabulary = vocabulary
+
+    def __call__(self, text: str) -> list[int]:
+        return self._vocabulary.spell(text)
+
+
+@lru_cache(maxsize=4)
+def vocabulary_of(card: ModelCard) -> Vocabulary:
+    return Vocabulary(card)
