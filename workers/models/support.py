@@ -1,0 +1,56 @@
+"""Read a model's configuration, and refuse by name what no path computes exactly."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from tandem.workers.card import CONTEXT_KEYS, FALLBACK_CONTEXT
+from tandem.workers.errors import StartupError, quote
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig
+
+ATTENTION_LAYERS = ("full_attention", "sliding_attention")
+LENGTH_DEPENDENT_SCALINGS = ("dynamic", "longrope")
+
+
+def read_config(name: str, folder: Path) -> PreTrainedConfig:
+    from transformers import AutoConfig
+
+    try:
+        config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    except Exception as error:  # transformers has no one type for a folder that it cannot read
+        raise StartupError(f"model {quote(name)} cannot be read: {one_line(error)}") from None
+    if reason := _obstacle(config):
+        raise refusal(name, config, reason)
+    return config
+
+
+def context_of(config: PreTrainedConfig) -> int:
+    sizes = (getattr(config.get_text_config(), key, None) for key in CONTEXT_KEYS)
+    return next(filter(None, sizes), FALLBACK_CONTEXT)
+
+
+def refusal(name: str, config: PreTrainedConfig, reason: str) -> StartupError:
+    return StartupError(f"model {quote(name)} ({config.model_type}) is not supported: {reason}; see docs/models.md")
+
+
+def one_line(error: Exception) -> str:
+    return " ".join(str(error).split())[:200] or type(error).__name__
+
+
+def _obstacle(config: PreTrainedConfig) -> str | None:
+    text = config.get_text_config()
+    if getattr(config, "is_encoder_decoder", False):
+        return "it is an encoder-decoder model, not a causal one"
+    if getattr(config, "quantization_config", None):
+        return "its checkpoint is quantized (use the original, with --quantize int8 if need be)"
+    for kind in getattr(text, "layer_types", None) or ():
+        if kind not in ATTENTION_LAYERS:
+            return f"it has layers of type {quote(kind)}, and only full or sliding attention can be paged"
+    rope: dict[str, Any] = getattr(text, "rope_parameters", None) or {}
+    for parameters in (rope, *(value for value in rope.values() if isinstance(value, dict))):
+        if parameters.get("rope_type") in LENGTH_DEPENDENT_SCALINGS:
+            return f"its rotary scaling {quote(parameters['rope_type'])} changes with the length of the sequence"
+    return None
