@@ -27,7 +27,7 @@ class Intake:
         self.card = card
         self.registry = registry
         self.max_context = max_context
-        self._rules = Rules(card, registry)
+        self.rules = Rules(card, registry)
         self._longest_token = max(map(len, card.tokenizer.get_vocab()))
 
     @classmethod
@@ -58,7 +58,7 @@ class Intake:
         job_id = uuid.uuid4().hex
         defaults = {name: value for name, value in self.card.defaults.items() if getattr(request, name) is None}
         request = request.model_copy(update={**defaults, "request_id": request.request_id or job_id})
-        self._rules.check(request)
+        self.rules.check(request)
         # No answer is longer than the context, so neither is the useful part of a prediction.
         prediction = self._ids(request.prediction[: self.max_context * self._longest_token])[: 2 * self.max_context]
         return Job(job_id, request, prompt, min(request.max_tokens or room, room), prediction)

@@ -1,0 +1,54 @@
+"""From a job to its sequences. Slow processors, such as grammars, are built off the step loop."""
+
+import threading
+import time
+from collections.abc import Iterator
+from concurrent.futures import FIRST_COMPLETED, Future, wait
+
+from tandem.workers.card import ModelCard
+from tandem.workers.errors import ProcessorError, RequestError
+from tandem.workers.processors.rules import Rules
+from tandem.workers.protocol import Job
+from tandem.workers.sequence import Sequence
+
+BUILD_SECONDS = 60.0
+IDLE_WAIT_SECONDS = 0.01
+
+
+class Admission:
+    def __init__(self, card: ModelCard, rules: Rules) -> None:
+        self._card = card
+        self._rules = rules
+        self._building: dict[str, tuple[Future[list[Sequence]], float]] = {}  # with its deadline
+
+    def add(self, job: Job) -> None:
+        future: Future[list[Sequence]] = Future()
+        self._building[job.id] = future, time.monotonic() + BUILD_SECONDS
+        if self._rules.is_slow(job.request):
+            # A thread of its own, so that a constructor that never returns holds up no other job.
+            threading.Thread(target=self._build, args=(job, future), name="tandem-build", daemon=True).start()
+        else:
+            self._build(job, future)
+
+    def drop(self, job_id: str) -> None:
+        self._building.pop(job_id, None)
+
+    def collect(self, *, idle: bool) -> Iterator[tuple[str, list[Sequence] | RequestError]]:
+        """The jobs that are built, or have failed. An idle engine waits a moment for one."""
+        if idle and self._building:
+            wait([future for future, _ in self._building.values()], IDLE_WAIT_SECONDS, FIRST_COMPLETED)
+        for job_id, (future, deadline) in list(self._building.items()):
+            if future.done():
+                del self._building[job_id]
+                error = future.exception()
+                yield job_id, error if isinstance(error, RequestError) else future.result()
+            elif time.monotonic() > deadline:
+                del self._building[job_id]
+                yield job_id, ProcessorError(f"its processors were not built within {BUILD_SECONDS:.0f} s")
+
+    def _build(self, job: Job, future: Future[list[Sequence]]) -> None:
+        choices = [index for index in range(job.request.n) if not (job.progress and job.progress[index].finished)]
+        try:
+            future.set_result([Sequence(job, index, self._rules.build(job.request), self._card) for index in choices])
+        except Exception as error:
+            future.set_exception(error)
