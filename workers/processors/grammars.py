@@ -10,6 +10,7 @@ from llguidance.gbnf_to_lark import any_to_lark
 
 from tandem.workers.errors import quote
 from tandem.workers.processors.schema import enforceable
+from tandem.workers.processors.trial import try_compiling
 from tandem.workers.processors.vocabulary import Vocabulary
 
 CACHED_GRAMMARS = 64
@@ -39,6 +40,12 @@ def from_texts(texts: Sequence[str]) -> str:
 
 
 @lru_cache(maxsize=CACHED_GRAMMARS)
+def vet(translate: Callable[[Any], str], source: str | tuple[str, ...]) -> None:
+    """Raise `ValueError` for a constraint that would crash or stall the process that compiled it."""
+    try_compiling(translate(source))
+
+
+@lru_cache(maxsize=CACHED_GRAMMARS)
 def compiled(vocabulary: Vocabulary, translate: Callable[[Any], str], source: str | tuple[str, ...]) -> LLMatcher:
     """A matcher before its first token, shared: only ever call `deep_copy` on it. Raises `ValueError`."""
     matcher = LLMatcher(vocabulary.for_grammars, translate(source), log_level=0, limits=LIMITS)
@@ -52,5 +59,6 @@ def compiled(vocabulary: Vocabulary, translate: Callable[[Any], str], source: st
 def trouble(matcher: LLMatcher) -> str:
     """The matcher's error as one printable line."""
     message = matcher.get_error().partition("<non-verbose")[0].partition(" Enable 'coerce_one_of'")[0]
+    message = "no text that this model can write satisfies it" if message.strip() == "NoExtensionBias" else message
     message = " ".join("".join(char if char.isprintable() else " " for char in message).split())
     return message if len(message) <= 400 else f"{message[:200]} ... {message[-200:]}"

@@ -2,16 +2,15 @@
 
 import copy
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cache
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import llguidance
 import numpy as np
 import torch
-from llguidance import LLMatcher
 from numpy.typing import NDArray
-from pydantic import Field, field_validator
+from pydantic import BaseModel, Field, field_validator
 from torch import Tensor
 
 from tandem.workers import limits
@@ -29,12 +28,15 @@ class Guided(Builtin):
     pure = False
     version = f"1+llguidance-{llguidance.__version__}"
     stage = Stage.GRAMMAR
+    translate: ClassVar[Callable[[Any], str]]  # from the value of its one parameter to llguidance's own form
 
-    def compile(self) -> LLMatcher:
-        raise NotImplementedError
+    @classmethod
+    def vet(cls, params: BaseModel) -> None:
+        """Raise `ValueError` if it would not be safe to build an instance."""
+        grammars.vet(cls.translate, *dict(params).values())
 
     def prepare(self) -> None:
-        self._start = self.compile()
+        self._start = grammars.compiled(self.setting.vocabulary, type(self).translate, *dict(self.params).values())
         self._matcher = self._start.deep_copy()
         self._consumed: tuple[int, ...] = ()
         self._end_bits = _bits(self.setting.end_ids, self.setting.vocabulary.size)
@@ -104,6 +106,8 @@ class Guided(Builtin):
 class JsonSchema(Guided):
     """Make the answer one line of JSON that is valid under a schema."""
 
+    translate = staticmethod(grammars.from_json_schema)
+
     class Params(StrictParams):
         text: ConstraintText = Field(alias="schema", description="A JSON Schema, as an object or as its text.")
 
@@ -112,38 +116,32 @@ class JsonSchema(Guided):
         def _as_text(cls, value: Any) -> Any:
             return json.dumps(value, ensure_ascii=False, separators=(",", ":")) if isinstance(value, dict) else value
 
-    def compile(self) -> LLMatcher:
-        return grammars.compiled(self.setting.vocabulary, grammars.from_json_schema, self.params.text)
-
 
 class Regex(Guided):
     """Make the whole answer match a regular expression."""
 
+    translate = staticmethod(grammars.from_regex)
+
     class Params(StrictParams):
         pattern: ConstraintText
-
-    def compile(self) -> LLMatcher:
-        return grammars.compiled(self.setting.vocabulary, grammars.from_regex, self.params.pattern)
 
 
 class Grammar(Guided):
     """Make the answer a sentence of a context-free grammar."""
 
+    translate = staticmethod(grammars.from_grammar)
+
     class Params(StrictParams):
         grammar: ConstraintText = Field(description="Lark or GBNF.")
-
-    def compile(self) -> LLMatcher:
-        return grammars.compiled(self.setting.vocabulary, grammars.from_grammar, self.params.grammar)
 
 
 class AllowedTexts(Guided):
     """Make the answer one of the listed texts."""
 
+    translate = staticmethod(grammars.from_texts)
+
     class Params(StrictParams):
         texts: tuple[ConstraintText, ...] = Field(min_length=1, max_length=limits.MAX_ALLOWED_TEXTS)
-
-    def compile(self) -> LLMatcher:
-        return grammars.compiled(self.setting.vocabulary, grammars.from_texts, self.params.texts)
 
 
 def _bits(token_ids: Sequence[int], size: int) -> Bits:

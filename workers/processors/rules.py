@@ -56,7 +56,11 @@ class Rules:
     def check(self, request: Request) -> None:
         """Raise `InvalidRequest` for any fault that can be known before the model runs. No plugin is built."""
         for name, cls, params, place in self._plan(request):
-            if place[0] == Stage.GRAMMAR:
+            if issubclass(cls, Guided) and _is_built_in(cls):
+                try:
+                    cls.vet(params)
+                except ValueError as error:
+                    raise InvalidRequest(f"{name}: {error}") from None
                 self._link(name, cls, params, place, request)
 
     def is_slow(self, request: Request) -> bool:

@@ -1,8 +1,16 @@
-"""From a client's JSON schema to one that llguidance enforces in full, or refuses by keyword."""
+"""From a client's JSON schema to one that llguidance enforces in full, or a refusal that names the keyword.
 
+Most of what is done here closes a gap through which llguidance would admit an invalid instance.
+"""
+
+import json
+import math
+import re
+from collections.abc import Iterator
 from typing import Any
 
 from tandem.workers.errors import quote
+from tandem.workers.processors.one_of import as_any_of
 from tandem.workers.processors.strict_json import read_json
 
 ENFORCED_FORMATS = ("date", "date-time", "duration", "email", "hostname", "ipv4", "ipv6", "time", "uri", "uuid")
@@ -13,42 +21,109 @@ OPTIONS = {
     "lenient": False,
     "coerce_one_of": False,
     "whitespace_flexible": False,
-    "item_separator": ",\x20?",
-    "key_separator": ":\x20?",
+    "item_separator": ", ?",
+    "key_separator": ": ?",
 }
+EXACT_INTEGERS = 2**53  # llguidance reads every number as a double
 
 _DATA = ("const", "enum", "default", "examples", "required", "dependentRequired")
 _BY_NAME = ("properties", "patternProperties", "definitions", "$defs", "dependencies", "dependentSchemas")
+_DRAFT_3 = ("divisibleBy", "disallow", "extends")
+_LEAP_YEAR = "[0-9]{2}(0[48]|[2468][048]|[13579][26])|([02468][048]|[13579][26])00"
+_REAL_DAY = f"^([0-9]{{4}}-(0[13-9]|1|02-([01]|2[0-8]))|({_LEAP_YEAR})-02-29)"
+_NEGATED_CLASS = re.compile(r"\\.|(\[\^)(?!\])(-?)", re.DOTALL)
+_NEEDS_U_ESCAPE = re.compile(r"\\u00[01]|\\u007f|\\x[01]")
 
 
 def enforceable(text: str) -> dict[str, Any]:
     """The schema as llguidance should see it. Raises `ValueError`."""
-    schema = read_json(text)
-    if schema is True:
-        schema = {}
-    if not isinstance(schema, dict):
-        raise ValueError(f"must be a JSON object (got {quote(schema)})")
-    return {**_rewrite(schema), "x-guidance": OPTIONS}
+    root = read_json(text)
+    if root is True:
+        root = {}
+    if not isinstance(root, dict):
+        raise ValueError(f"must be a JSON object (got {quote(root)})")
+    nodes = list(_subschemas(root))
+    options: dict[str, Any] = dict(OPTIONS)
+    # "\u0061" would pass as a key other than "a", free of its rules, and then overwrite it.
+    if any(map(_has_open_keys, nodes)) and not _NEEDS_U_ESCAPE.search(json.dumps(root)):
+        options["json_allowed_escapes"] = 'nrbtf\\"'
+    # An inner id changes what a reference means, and a reference into a oneOf needs it to stay where it is.
+    if "/oneOf/" not in text and not any(_rebases(node) for node in nodes[1:]):
+        unions = [(node, as_any_of(node, root)) for node in nodes if "oneOf" in node and "anyOf" not in node]
+        for node, branches in unions:
+            if branches:
+                node["anyOf"] = branches
+                del node["oneOf"]
+    for node in nodes:
+        _refuse_gaps(node, draft_3="draft-03" in str(root.get("$schema")))
+        _drop_annotations(node)
+        _tighten(node)
+    return {**root, "x-guidance": options}
 
 
-def _rewrite(node: Any) -> Any:
+def _subschemas(node: Any) -> Iterator[dict[str, Any]]:
     """Any key that holds neither data nor names may hold schemas: a $ref can point anywhere."""
     if isinstance(node, list):
-        return [_rewrite(item) for item in node]
-    if not isinstance(node, dict):
-        return node
-    rewritten = {}
-    for key, value in node.items():
-        if key in _DATA:
-            rewritten[key] = value
-        elif key in _BY_NAME and isinstance(value, dict):
-            rewritten[key] = {name: _rewrite(inner) for name, inner in value.items()}
-        elif not _asks_nothing(key, value):
-            rewritten[key] = _rewrite(value)
-    return rewritten
+        for item in node:
+            yield from _subschemas(item)
+    elif isinstance(node, dict):
+        yield node
+        for key, value in node.items():
+            if key not in _DATA:
+                yield from _subschemas([*value.values()] if key in _BY_NAME and isinstance(value, dict) else value)
 
 
-def _asks_nothing(key: str, value: Any) -> bool:
-    if key == "format":
-        return isinstance(value, str) and value not in ENFORCED_FORMATS
-    return key == "x-guidance" or (key == "uniqueItems" and value is False)
+def _has_open_keys(node: dict[str, Any]) -> bool:
+    """Whether keys that have rules stand beside keys that the model makes up."""
+    named = node.get("properties") or node.get("patternProperties")
+    return bool(named) and node.get("additionalProperties") is not False
+
+
+def _rebases(node: dict[str, Any]) -> bool:
+    return any(isinstance(name := node.get(key), str) and not name.startswith("#") for key in ("$id", "id"))
+
+
+def _refuse_gaps(node: dict[str, Any], *, draft_3: bool) -> None:
+    if draft_3 and (old := [key for key in _DRAFT_3 if key in node]):
+        raise ValueError(f"cannot be enforced: {old[0]} is a keyword of draft 3")
+    least, required = node.get("minProperties"), node.get("required")
+    free_keys = node.get("additionalProperties") is not False or node.get("patternProperties")
+    if free_keys and isinstance(least, int | float) and least > 1 + len(required if isinstance(required, list) else ()):
+        raise ValueError(
+            f"cannot be enforced: minProperties is {least}, and a grammar cannot keep made-up keys from repeating; "
+            "list the keys under required"
+        )
+    for key in ("const", "enum"):
+        if (rounded := next(_rounded_integers(node.get(key)), None)) is not None:
+            raise ValueError(f"cannot be enforced: an integer in {key} must be within ±2^53 (got {quote(rounded)})")
+
+
+def _rounded_integers(value: Any) -> Iterator[int]:
+    if isinstance(value, int) and abs(value) > EXACT_INTEGERS:
+        yield value
+    elif isinstance(value, dict | list):
+        for inner in value.values() if isinstance(value, dict) else value:
+            yield from _rounded_integers(inner)
+
+
+def _drop_annotations(node: dict[str, Any]) -> None:
+    node.pop("x-guidance", None)
+    if isinstance(node.get("format"), str) and node["format"] not in ENFORCED_FORMATS:
+        del node["format"]
+    if node.get("uniqueItems") is False:
+        del node["uniqueItems"]
+
+
+def _tighten(node: dict[str, Any]) -> None:
+    # A class that holds every control character is taken to hold \" and \\ too. Without NUL it is read as written.
+    if isinstance(node.get("pattern"), str):
+        node["pattern"] = _NEGATED_CLASS.sub(
+            lambda found: r"[^\x00" + (found[2] and r"\-") if found[1] else found[0], node["pattern"]
+        )
+    if node.get("format") in ("date", "date-time") and isinstance(node.setdefault("allOf", []), list):
+        node["allOf"].append({"pattern": _REAL_DAY})
+    # A bound that a double cannot hold is rounded inward. Those of a 64-bit integer are kept exactly as they are.
+    for keys, inward in ((("minimum", "exclusiveMinimum"), 1), (("maximum", "exclusiveMaximum"), -1)):
+        for key in keys:
+            if isinstance(bound := node.get(key), int) and EXACT_INTEGERS < abs(bound) < 2**63 - 1:
+                node[key] = math.nextafter(bound, inward * math.inf)

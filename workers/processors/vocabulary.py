@@ -10,6 +10,7 @@ from tandem.workers.card import ModelCard
 
 _SPECIAL = b"\xff"  # llguidance's mark of a token that is no text; no UTF-8 holds this byte
 _LEAD_IN = "\x02"  # takes the space that SentencePiece puts before a text, and merges with nothing
+_FORCED_CHARS = 2048  # llguidance has all the forced text spelled again at every token; only its start is needed
 
 
 class Vocabulary:
@@ -98,7 +99,7 @@ class _GrammarTokens:
         self._vocabulary = vocabulary
 
     def __call__(self, text: str) -> list[int]:
-        return self._vocabulary.spell(text)
+        return self._vocabulary.spell(text[:_FORCED_CHARS])
 
 
 @lru_cache(maxsize=4)

@@ -1,0 +1,102 @@
+"""What the rules of a request cost: python -m benchmarks.grammar_cost
+
+Compile times are with an empty cache. Masks are timed along a typical answer, each time from a freshly compiled
+grammar, so llguidance has seen none of its states but the first.
+"""
+
+import argparse
+import json
+import statistics
+import time
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+
+from tandem.workers.card import ModelCard
+from tandem.workers.config import DEFAULT_DRAFT
+from tandem.workers.processors import grammars
+from tandem.workers.processors.base import Tokens
+from tandem.workers.processors.chain import process
+from tandem.workers.processors.guided import Guided
+from tandem.workers.processors.registry import Registry
+from tandem.workers.processors.rules import Rules
+from tandem.workers.request import Request
+
+ROUNDS = 20
+PERSON = {
+    "type": "object",
+    "properties": {
+        "name": {"type": "string", "maxLength": 40},
+        "age": {"type": "integer", "minimum": 0},
+        "skills": {"type": "array", "items": {"type": "string"}},
+    },
+    "required": ["name", "age", "skills"],
+    "additionalProperties": False,
+}
+CONSTRAINTS: dict[str, tuple[dict[str, Any], str]] = {
+    "phone": ({"regex": r"\(\d{3}\) \d{3}-\d{4}"}, "(555) 010-4477"),
+    "date": ({"regex": r"\d{4}-(0[1-9]|1[0-2])-(0[1-9]|[12]\d|3[01])"}, "1815-12-10"),
+    "e-mail": ({"regex": r"[\w.+-]+@[a-z\d-]+(\.[a-z\d-]+)+"}, "first.last@mail.example.org"),
+    "schema": (
+        {"json_schema": json.dumps(PERSON)},
+        json.dumps({"name": "Ada Lovelace", "age": 36, "skills": ["mathematics", "writing about engines"]}),
+    ),
+}
+
+
+def timed(call: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    call()
+    return time.perf_counter() - start
+
+
+def constraint_cost(rules: Rules, fields: dict[str, Any], answer: str) -> list[float]:
+    """Median seconds of: a compile, the gateway's check, a mask, a mask with its use on a row, a fork."""
+    request = Request(prompt_token_ids=(0,), **fields)
+    ids = tuple(rules.card.tokenizer.encode(answer, add_special_tokens=False))
+    histories = [Tokens((0,), ids[:position]) for position in range(len(ids) + 1)]
+    compiles, checks, masks, rows, forks = [], [], [], [], []
+    for _ in range(ROUNDS):
+        grammars.vet.cache_clear()
+        grammars.compiled.cache_clear()
+        checks.append(timed(partial(rules.check, request)))
+        grammars.compiled.cache_clear()
+        compiles.append(timed(partial(rules.build, request)))
+        guided, chain = rules.build(request).links[0].processor, rules.build(request)
+        assert isinstance(guided, Guided)
+        masks += [timed(partial(guided.mask, tokens)) for tokens in histories]
+        for tokens in histories:
+            rows.append(timed(partial(process, [chain], [tokens], torch.zeros(1, rules.card.vocab_size))))
+            forks.append(timed(chain.fork))
+    return [statistics.median(times) for times in (compiles, checks, masks, rows, forks)]
+
+
+def penalty_cost(rules: Rules, rows: int, length: int) -> float:
+    """Median seconds of one call of the frequency penalty."""
+    chains = [rules.build(Request(prompt_token_ids=(0,), frequency_penalty=0.5)) for _ in range(rows)]
+    tokens = [Tokens((0,), tuple(torch.randint(2000, (length,)).tolist())) for _ in range(rows)]
+    logits = torch.zeros(rows, rules.card.vocab_size)
+    return statistics.median(timed(partial(process, chains, tokens, logits)) for _ in range(10 * ROUNDS))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default=DEFAULT_DRAFT, help="whose tokenizer to use")
+    torch.set_num_threads(1)
+    torch.manual_seed(0)
+    rules = Rules(ModelCard.load(parser.parse_args().model), Registry())
+    print(f"once per process: {timed(rules.warm) * 1e3:.0f} ms\n")
+    print("| constraint | compile | gateway's check | mask | mask, applied to a row | fork |\n" + "| --- " * 6 + "|")
+    for name, (fields, answer) in CONSTRAINTS.items():
+        build, check, *per_token = constraint_cost(rules, fields, answer)
+        cells = [name, f"{build * 1e3:.1f} ms", f"{check * 1e3:.0f} ms", *(f"{t * 1e6:.0f} µs" for t in per_token)]
+        print(f"| {' | '.join(cells)} |")
+    print()
+    for rows in (1, 16, 256):
+        print(f"frequency penalty, {rows} rows of 256 tokens: {penalty_cost(rules, rows, 256) * 1e6:.0f} µs a call")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,91 @@
+"""Turns `oneOf` into `anyOf` where its branches can be kept apart, which a grammar can then enforce."""
+
+from dataclasses import dataclass
+from typing import Any
+from urllib.parse import unquote
+
+MAX_BRANCHES = 64  # every pair is compared
+MAX_HOPS = 8
+_TYPES = frozenset({"null", "boolean", "number", "string", "array", "object"})
+
+
+@dataclass(frozen=True, slots=True)
+class _Facts:
+    """What is sure to hold for every instance of a branch."""
+
+    types: frozenset[str]
+    required: tuple[str, ...]
+    properties: dict[str, Any]
+    closed: bool  # no other properties than those
+
+
+def as_any_of(node: dict[str, Any], root: dict[str, Any]) -> list[Any] | None:
+    """Branches of which each admits only what its own branch of `node["oneOf"]` admits and no other does.
+
+    Objects that differ in no more than their required keys are kept apart by forbidding, in each branch, a
+    key that the other needs and this one does not mention. None if that is not enough.
+    """
+    branches = node["oneOf"]
+    if not isinstance(branches, list) or len(branches) > MAX_BRANCHES:
+        return None
+    facts = [_facts(_follow(branch, root), node) for branch in branches]
+    separated = []
+    for branch, own in zip(branches, facts, strict=True):
+        forbidden = {}
+        for other in facts:
+            if other is own or _disjoint(own, other, root):
+                continue
+            foreign = [key for key in other.required if key not in own.required and key not in own.properties]
+            if own.types & other.types != {"object"} or not foreign:
+                return None
+            forbidden[foreign[0]] = False
+        separated.append({"allOf": [branch, {"properties": forbidden}]} if forbidden else branch)
+    return separated
+
+
+def _disjoint(one: _Facts, other: _Facts, root: dict[str, Any]) -> bool:
+    if (shared := one.types & other.types) != {"object"}:
+        return not shared
+    for a, b in ((one, other), (other, one)):
+        for key in a.required:
+            ours, theirs = _strings(a.properties.get(key), root), _strings(b.properties.get(key), root)
+            if (b.closed and key not in b.properties) or (ours and theirs and not ours & theirs):
+                return True
+    return False
+
+
+def _facts(branch: dict[str, Any], parent: dict[str, Any]) -> _Facts:
+    required = [key for node in (branch, parent) for key in _typed(node, "required", list) if isinstance(key, str)]
+    closed = branch.get("additionalProperties") is False and "patternProperties" not in branch
+    return _Facts(_types(branch) & _types(parent), tuple(required), _typed(branch, "properties", dict), closed)
+
+
+def _types(node: dict[str, Any]) -> frozenset[str]:
+    named = node.get("type", [*_TYPES])
+    names = map(str, named if isinstance(named, list) else [named])
+    return frozenset("number" if name == "integer" else name for name in names)
+
+
+def _strings(node: Any, root: dict[str, Any]) -> set[str] | None:
+    """The values that a schema lists, if they are all strings."""
+    node = _follow(node, root)
+    values = [node["const"]] if "const" in node else _typed(node, "enum", list)
+    return set(values) if all(isinstance(value, str) for value in values) else None
+
+
+def _follow(node: Any, root: dict[str, Any]) -> dict[str, Any]:
+    """The schema at the end of local references. The empty schema, which promises nothing, for any other."""
+    for _ in range(MAX_HOPS):
+        if not isinstance(node, dict):
+            break
+        if "$ref" not in node:
+            return node
+        start, *path = str(node["$ref"]).split("/")
+        node = root if start == "#" else None
+        for part in path:
+            node = node.get(unquote(part).replace("~1", "/").replace("~0", "~")) if isinstance(node, dict) else None
+    return {}
+
+
+def _typed(node: dict[str, Any], key: str, kind: type) -> Any:
+    return value if isinstance(value := node.get(key), kind) else kind()
