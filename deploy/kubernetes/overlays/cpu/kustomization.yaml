@@ -1,0 +1,25 @@
+apiVersion: kustomize.config.k8s.io/v1beta1
+kind: Kustomization
+
+namespace: tandem
+
+resources:
+  - ../../base
+
+components:
+  # - ../../components/tls
+  # - ../../components/pod-cache
+
+# Built from deploy/Dockerfile, with your plugins in it.
+images:
+  - name: tandem
+    newName: registry.example.com/tandem
+    newTag: 0.1.0
+
+configMapGenerator:
+  - name: tandem-settings
+    files: [settings.yaml]
+
+patches:
+  - path: workers.yaml
+    target: {kind: RayCluster}
