@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 
 from tandem import __version__
+from tandem.cluster.cli_batch import batch
 from tandem.cluster.cli_generate import chat, generate
 from tandem.cluster.cli_screen import complain
 from tandem.cluster.cli_status import processors, status
@@ -35,7 +36,7 @@ def _root(
     """Serve language models with exact speculative decoding, and talk to the server."""
 
 
-for command in (generate, chat, status, processors):
+for command in (generate, chat, batch, status, processors):
     app.command()(command)
 
 

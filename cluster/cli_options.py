@@ -12,7 +12,7 @@ import typer
 from tandem.workers.errors import InvalidRequest, quote
 
 if TYPE_CHECKING:
-    from tandem.cluster.client import Client
+    from tandem.cluster.client import AsyncClient, Client
 
 Command = Callable[..., None]
 
@@ -56,6 +56,13 @@ def connect(
     from tandem.cluster.client import Client
 
     return Client(server, api_key=api_key, timeout=timeout, tls=tls_ca or tls)
+
+
+@functools.wraps(connect)
+def connect_async(server: str, tls: bool, tls_ca: Path | None, **others: Any) -> "AsyncClient":
+    from tandem.cluster.client import AsyncClient
+
+    return AsyncClient(server, tls=tls_ca or tls, **others)
 
 
 def request_options(

@@ -88,8 +88,7 @@ class AsyncClient:
         self, prompt: Input, *, schema: type[Model] | None = None, **options: Unpack[Options]
     ) -> Completion[Model]:
         """Continue a text or token ids as they are, or answer a list of messages."""
-        message = wire.request_to_proto(build_request(prompt, options, schema))
-        return completion_of(wire.answer_from_proto(await self._call(self._stub.Generate, message)), schema)
+        return completion_of(await self._answer(build_request(prompt, options, schema)), schema)
 
     async def chat(
         self, messages: str | Messages, *, schema: type[Model] | None = None, **options: Unpack[Options]
@@ -110,6 +109,10 @@ class AsyncClient:
                     yield wire.answer_from_proto(reply)
 
         return AsyncStream(pieces(), call.cancel, schema)
+
+    async def send(self, request: Request) -> Completion[None]:
+        """Answer a request that is already built."""
+        return completion_of(await self._answer(request))
 
     async def tokenize(self, prompt: str | Messages) -> list[int]:
         """The ids that the model would see, with the chat template's for a list of messages."""
@@ -139,6 +142,9 @@ class AsyncClient:
     @cached_property
     def _stub(self) -> InferenceStub:
         return InferenceStub(self._channel)
+
+    async def _answer(self, request: Request) -> Answer:
+        return wire.answer_from_proto(await self._call(self._stub.Generate, wire.request_to_proto(request)))
 
     async def _call(self, method: Any, message: object) -> Any:
         with self._endpoint.translated():

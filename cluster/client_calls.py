@@ -33,6 +33,10 @@ class Calls(ABC):
         """`generate`, piece by piece."""
         return self._open(build_request(prompt, options, schema), schema)
 
+    def send(self, request: Request) -> Completion[None]:
+        """Answer a request that is already built."""
+        return completion_of(self._answer(request))
+
     @abstractmethod
     def _answer(self, request: Request) -> Answer: ...
 

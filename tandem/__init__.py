@@ -32,7 +32,7 @@ if TYPE_CHECKING:
         Unavailable,
         Unimplemented,
     )
-    from tandem.workers.processors.base import LogitsProcessor, Tokens
+    from tandem.workers.processors.base import LogitsProcessor, TokenId, Tokens
     from tandem.workers.protocol import (
         Engine,
         EngineStats,
@@ -81,6 +81,7 @@ __all__ = [
     "StartupError",
     "Stream",
     "TandemError",
+    "TokenId",
     "Tokens",
     "Unauthenticated",
     "Unavailable",
@@ -96,7 +97,7 @@ _HOMES = {
     "workers.config": "EngineConfig",
     "workers.errors": "DeadlineExceeded InvalidRequest Overloaded ProcessorError RequestError StartupError "
     "TandemError Unauthenticated Unavailable Unimplemented",
-    "workers.processors.base": "LogitsProcessor Tokens",
+    "workers.processors.base": "LogitsProcessor TokenId Tokens",
     "workers.protocol": "Engine EngineStats Failed Finished FinishReason Job Logprob Origin Output Piece Progress",
     "workers.request": "Request",
 }
@@ -104,8 +105,8 @@ _HOMES = {
 if not TYPE_CHECKING:  # or a type checker would accept any misspelt name
 
     def __getattr__(name: str) -> Any:
-        if name == "testing":
-            return import_module("tandem.testing")
+        if name in ("adapters", "testing"):
+            return import_module(f"tandem.{name}")
         for home, names in _HOMES.items():
             if name in names.split():
                 return getattr(import_module(f"tandem.{home}"), name)

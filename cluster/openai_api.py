@@ -1,0 +1,203 @@
+"""OpenAI's HTTP API. It turns a body into the one `Request`, and the gateway's answer into OpenAI's shapes."""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator, Sequence
+from contextlib import ExitStack
+from dataclasses import astuple, replace
+from typing import TYPE_CHECKING, Any
+
+import fastapi
+from fastapi.responses import JSONResponse, Response
+from fastapi.security import HTTPBearer
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
+
+from tandem.cluster.answer import Answer, Usage, join
+from tandem.cluster.client_options import build_request
+from tandem.cluster.openai_bodies import Body, ChatBody, CompletionBody
+from tandem.cluster.openai_errors import UnknownModel, describe, error_body, error_response
+from tandem.cluster.openai_prompts import chat_request
+from tandem.cluster.openai_replies import ChatReply, CompletionReply, Reply
+from tandem.cluster.openai_transport import EventStream, event, read_body, while_connected
+from tandem.workers.errors import InvalidRequest, RequestError, quote
+from tandem.workers.request import Request
+
+if TYPE_CHECKING:
+    from tandem.cluster.gateway import Gateway
+
+
+def routes(gateway: "Gateway") -> fastapi.APIRouter:
+    router, started = fastapi.APIRouter(), int(time.time())
+    keyed: dict[str, Any] = {"dependencies": [fastapi.Depends(_declare_key)], "tags": ["OpenAI"]}
+
+    def card(http: fastapi.Request, name: str | None = None) -> dict[str, Any]:
+        gateway.authorize(http.headers.get("authorization"))
+        _check_model(gateway, name)
+        about = {"id": gateway.model, "object": "model", "created": started, "owned_by": "tandem"}
+        return {**about, "max_model_len": gateway.intake.max_context}
+
+    @router.post("/v1/chat/completions", openapi_extra=_documented(ChatBody, gateway.model), **keyed)
+    async def create_chat_completion(http: fastapi.Request) -> Response:
+        return await _complete(gateway, http, ChatBody)
+
+    @router.post("/v1/completions", openapi_extra=_documented(CompletionBody, gateway.model), **keyed)
+    async def create_completion(http: fastapi.Request) -> Response:
+        return await _complete(gateway, http, CompletionBody)
+
+    @router.get("/v1/models", **keyed)
+    async def list_models(http: fastapi.Request) -> Response:
+        return JSONResponse({"object": "list", "data": [card(http)]})
+
+    @router.get("/v1/models/{model:path}", **keyed)
+    async def retrieve_model(http: fastapi.Request, model: str) -> Response:
+        return JSONResponse(card(http, model))
+
+    @router.get("/health")
+    async def health() -> Response:
+        """200 while a worker can answer, else 503. It needs no key."""
+        return JSONResponse({"status": "ok"}) if gateway.ready else JSONResponse({"status": "unavailable"}, 503)
+
+    return router
+
+
+def install(app: fastapi.FastAPI) -> None:
+    """Give every error OpenAI's shape, an unknown path's too."""
+
+    async def refused(_: fastapi.Request, error: RequestError) -> Response:
+        return error_response(error)
+
+    async def unrouted(http: fastapi.Request, error: HTTPException) -> Response:
+        message = f"{error.detail}: {http.method} {quote(http.url.path)}"
+        return JSONResponse(error_body(message), error.status_code, error.headers)
+
+    app.exception_handler(RequestError)(refused)
+    app.exception_handler(HTTPException)(unrouted)
+
+
+_declare_key = HTTPBearer(auto_error=False)  # for the OpenAPI document; the gateway does the checking
+
+
+def _documented(kind: type[Body], model: str) -> dict[str, Any]:
+    """The routes read their own bodies, after the key and off the event loop, so FastAPI must be told of them."""
+    schema = kind.model_json_schema()
+    definitions = schema.pop("$defs")
+    schema["properties"]["model"] = {"type": "string", "enum": [model]}
+
+    def inlined(node: Any) -> Any:
+        if isinstance(node, list):
+            return list(map(inlined, node))
+        if not isinstance(node, dict):
+            return node
+        named = definitions[node["$ref"].rpartition("/")[2]] if "$ref" in node else {}
+        return {key: inlined(value) for key, value in (named | node).items() if key != "$ref"}
+
+    return {"requestBody": {"required": True, "content": {"application/json": {"schema": inlined(schema)}}}}
+
+
+def _check_model(gateway: "Gateway", name: str | None) -> None:
+    if name is not None and name != gateway.model:
+        raise UnknownModel(f"model: this server has only {gateway.model!r} (got {quote(name)})")
+
+
+async def _complete(gateway: "Gateway", http: fastapi.Request, kind: type[Body]) -> Response:
+    names: dict[str, str] = {}
+    try:
+        try:
+            gateway.authorize(http.headers.get("authorization"))
+            body = await asyncio.to_thread(kind.read, await read_body(http))
+            names = _client_names(body)
+            _check_model(gateway, body.model)
+            reply, requests = await asyncio.to_thread(_plan, gateway, body)
+        except InvalidRequest as error:
+            gateway.count_refusal(error)
+            raise
+        with ExitStack() as streams:
+            return await while_connected(http.receive, _respond(gateway, body, reply, requests, streams))
+    except RequestError as error:
+        return error_response(error, names)
+    except ClientDisconnect:
+        return Response(status_code=499)
+
+
+def _plan(gateway: "Gateway", body: Body) -> tuple[Reply, list[Request]]:
+    card = gateway.intake.card
+    if isinstance(body, ChatBody):
+        reply: Reply = ChatReply(body, gateway.model, card.end_token_ids)
+        return reply, [chat_request(body, card, reply.id)]
+    assert isinstance(body, CompletionBody)
+    fields = body.request_fields()
+    echoes: list[str] = []
+    reply = CompletionReply(body, gateway.model, card.end_token_ids, echoes)
+    requests = [build_request(prompt, fields | {"request_id": reply.id}) for prompt in body.prompt]
+    if body.echo:
+        echoes += (each.prompt or card.tokenizer.decode(each.prompt_token_ids) for each in requests)
+    return reply, requests
+
+
+def _client_names(body: Body) -> dict[str, str]:
+    """What this client called those fields of `Request` that it gave in another form."""
+    names = {"prompt_token_ids": "prompt"}
+    if body.response_format.type != "text":
+        names["json_schema"] = "response_format"
+    if isinstance(body, ChatBody):
+        names["prompt"] = "messages"
+        if body.max_completion_tokens is not None:
+            names["max_tokens"] = "max_completion_tokens"
+        if body.tools and body.grammar is None:
+            names["grammar"] = "tools"
+    return names
+
+
+async def _respond(
+    gateway: "Gateway", body: Body, reply: Reply, requests: Sequence[Request], closing: ExitStack
+) -> Response:
+    streams = [closing.enter_context(await gateway.open(request)) for request in requests]
+    parts = aiter(streams[0]) if len(streams) == 1 else _interleaved([aiter(each) for each in streams], body.n)
+    if not body.stream:
+        whole = join([part async for part in parts])
+        return await asyncio.to_thread(lambda: JSONResponse(reply.whole(whole)))
+    first = await anext(parts)  # until the first token, an error can still have its own status
+    prompt_tokens = sum(len(stream.job.prompt) for stream in streams)
+
+    async def events() -> AsyncIterator[str]:
+        part: Answer | None = first
+        try:
+            while part is not None:
+                if chunks := "".join(map(event, reply.chunks(part, prompt_tokens))):
+                    yield chunks
+                part = await anext(parts, None)
+        except RequestError as error:
+            yield event(describe(error, _client_names(body))[1])
+        yield "data: [DONE]\n\n"
+
+    return EventStream(events(), closing.pop_all().close)
+
+
+async def _interleaved(streams: Sequence[AsyncIterator[Answer]], n: int) -> AsyncIterator[Answer]:
+    """The streams of several prompts as one: choices numbered through, and the usage summed."""
+
+    async def next_of(place: int) -> tuple[int, Answer | RequestError]:
+        try:
+            return place, await anext(streams[place])
+        except RequestError as error:
+            return place, error
+
+    waiting = {asyncio.create_task(next_of(place)) for place in range(len(streams))}
+    usages: list[tuple[int, ...]] = []
+    try:
+        while waiting:
+            done, waiting = await asyncio.wait(waiting, return_when=asyncio.FIRST_COMPLETED)
+            for place, part in (task.result() for task in done):
+                if isinstance(part, RequestError):
+                    raise part
+                if part.usage:
+                    usages.append(astuple(part.usage))
+                else:
+                    waiting.add(asyncio.create_task(next_of(place)))
+                total = Usage(*map(sum, zip(*usages, strict=True))) if len(usages) == len(streams) else None
+                choices = [replace(choice, index=place * n + choice.index) for choice in part.choices]
+                yield replace(part, choices=choices, usage=total)
+    finally:
+        for task in waiting:
+            task.cancel()

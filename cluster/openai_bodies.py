@@ -1,0 +1,290 @@
+"""The bodies of OpenAI's requests, with Tandem's own fields beside OpenAI's. `Request` checks the ranges."""
+
+from typing import Annotated, Any, ClassVar, Literal, Self
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+
+from tandem.workers import limits
+from tandem.workers.errors import InvalidRequest, explain, quote
+from tandem.workers.request import Request
+
+MAX_TOOLS = 128
+# They concern billing, storage or the provider's caches, so they cannot change an answer.
+HARMLESS = frozenset(
+    {"user", "metadata", "store", "service_tier", "safety_identifier", "prompt_cache_key", "prompt_cache_retention"}
+)
+# Not supported, except with the value that asks for nothing.
+NEUTRAL = {"best_of": 1, "suffix": "", "modalities": ["text"], "reasoning_effort": "none", "verbosity": "medium"}
+
+
+class _Part(BaseModel):
+    model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _null_is_unset(cls, fields: Any) -> Any:
+        return {key: value for key, value in fields.items() if value is not None} if type(fields) is dict else fields
+
+
+class _Echoed(_Part):
+    """Clients send an earlier answer back with whatever their SDK added to it."""
+
+    model_config = ConfigDict(extra="ignore")
+
+
+class TextPart(_Echoed):
+    type: Literal["text"]
+    text: str
+
+
+def _join_parts(content: Any) -> Any:
+    if not isinstance(content, list):
+        return content
+    for part in content:
+        if isinstance(part, dict) and part.get("type") != "text":
+            raise ValueError(f"only parts of type 'text' are supported, not {quote(part.get('type'))}")
+        if not (isinstance(part, dict) and isinstance(part.get("text"), str)):
+            raise ValueError("each part must be like {'type': 'text', 'text': '...'}")
+    return "\n".join(part["text"] for part in content)
+
+
+Text = Annotated[str, BeforeValidator(_join_parts, json_schema_input_type=str | list[TextPart])]
+ToolName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.:-]{1,128}$")]
+
+
+class CalledFunction(_Echoed):
+    name: ToolName
+    arguments: str
+
+
+class ToolCall(_Echoed):
+    id: str = ""
+    type: Literal["function"] = "function"
+    function: CalledFunction
+
+
+class ChatMessage(_Echoed):
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: Text = ""
+    name: str = ""
+    tool_calls: list[ToolCall] = []
+    tool_call_id: str = ""
+    audio: None = None
+    function_call: None = None
+
+    @model_validator(mode="after")
+    def _check_role(self) -> Self:
+        if self.tool_calls and self.role != "assistant":
+            raise ValueError(f"only an assistant's message can have tool_calls, not a {self.role}'s")
+        if "content" not in self.model_fields_set and self.role != "assistant":
+            raise ValueError(f"a {self.role} message needs content")
+        return self
+
+
+class Function(_Part):
+    name: ToolName
+    description: str = ""
+    parameters: dict[str, Any] = {}
+    strict: bool = Field(default=True, description="The arguments fit the schema either way.")
+
+
+class Tool(_Part):
+    type: Literal["function"]
+    function: Function
+
+
+class AllowedTools(_Part):
+    mode: Literal["auto", "required"]
+    tools: list[Tool] = Field(min_length=1, max_length=MAX_TOOLS)
+
+
+def _as_allowed_tools(choice: Any) -> Any:
+    """Each of OpenAI's forms as one: a mode, and perhaps the tools that it is narrowed to."""
+    if choice in ("auto", "required", "none"):
+        return {"mode": choice}
+    if isinstance(choice, dict) and choice.get("type") == "function":
+        return {"mode": "one", "tools": [choice]}
+    if isinstance(choice, dict) and choice.get("type") == "allowed_tools":
+        return dict(_AllowedToolsChoice.model_validate(choice).allowed_tools)
+    raise ValueError("must be 'auto', 'required', 'none' or {'type': 'function', 'function': {'name': ...}}")
+
+
+class ToolChoice(_Part):
+    mode: Literal["auto", "required", "none", "one"] = "auto"
+    tools: list[Tool] = Field(default=[], max_length=MAX_TOOLS)
+
+
+class _AllowedToolsChoice(_Part):
+    type: Literal["allowed_tools"]
+    allowed_tools: AllowedTools
+
+
+class NamedSchema(_Part):
+    name: str = ""
+    description: str = ""
+    definition: dict[str, Any] = Field(alias="schema")
+    strict: bool = Field(default=True, description="The answer fits the schema either way.")
+
+
+class ResponseFormat(_Part):
+    type: Literal["text", "json_object", "json_schema"] = "text"
+    json_schema: NamedSchema | None = None
+
+    @model_validator(mode="after")
+    def _check_schema(self) -> Self:
+        if (self.type == "json_schema") != (self.json_schema is not None):
+            raise ValueError("json_schema goes with the type 'json_schema', and only with it")
+        return self
+
+
+class StreamOptions(_Part):
+    include_usage: bool = False
+    continuous_usage_stats: bool = Field(default=False, description="The counts so far, in every chunk.")
+    include_obfuscation: Literal[False] = False
+
+
+class Prediction(_Part):
+    type: Literal["content"] = "content"
+    content: Text
+
+
+def _or_bare(field: str) -> BeforeValidator:
+    return BeforeValidator(lambda value: {field: value} if isinstance(value, str) else value)
+
+
+class NamedProcessor(_Part):
+    name: str
+    params: dict[str, Any] = {}
+
+
+def _list_of_processors(value: Any) -> Any:
+    return [{"name": name, "params": params} for name, params in value.items()] if isinstance(value, dict) else value
+
+
+def _listed(value: Any) -> Any:
+    return [value] if isinstance(value, str) else value
+
+
+class Body(_Part):
+    """What chat and plain completions share."""
+
+    renamed: ClassVar[frozenset[str]] = frozenset({"prompt", "messages", "logprobs", "prediction"})
+
+    model: str | None = None
+    stream: bool = False
+    stream_options: StreamOptions = StreamOptions()
+    max_tokens: int | None = None
+    stop: Annotated[list[str], BeforeValidator(_listed, json_schema_input_type=str | list[str])] = []
+    temperature: float | None = None
+    top_p: float | None = None
+    seed: int | None = None
+    n: int = 1
+    frequency_penalty: float | None = None
+    presence_penalty: float | None = None
+    logit_bias: dict[int, float] = {}
+    response_format: ResponseFormat = ResponseFormat()
+    prediction: Annotated[Prediction, _or_bare("content")] | None = None
+
+    request_id: str = ""
+    return_token_ids: bool = Field(default=False, description="Add `token_ids` to each choice.")
+    min_tokens: int = 0
+    stop_token_ids: list[int] = []
+    ignore_eos: bool = False
+    top_k: int | None = None
+    min_p: float | None = None
+    repetition_penalty: float | None = None
+    bad_words: list[str] = []
+    allowed_token_ids: list[int] = []
+    json_schema: dict[str, Any] | str | None = None
+    regex: str | None = None
+    grammar: str | None = None
+    allowed_texts: list[str] = []
+    processors: Annotated[list[Annotated[NamedProcessor, _or_bare("name")]], BeforeValidator(_list_of_processors)] = []
+    draft_tokens: int | None = None
+
+    @classmethod
+    def read(cls, data: bytes) -> Self:
+        try:
+            return cls.model_validate_json(data)
+        except ValidationError as error:
+            raise InvalidRequest(explain(error) if error.errors()[0]["loc"] else _whole_body(error)) from None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_the_unsupported(cls, fields: Any) -> Any:
+        if type(fields) is not dict:
+            return fields
+        for name, value in fields.items():
+            if not (name in cls.model_fields or name in HARMLESS or value is None or value == NEUTRAL.get(name)):
+                hint = "; use tools and tool_choice" if name in ("functions", "function_call") else ""
+                shown = name if name.isidentifier() and len(name) < 80 else quote(name)
+                raise ValueError(f"{shown}: this parameter is not supported{hint} (got {quote(value)})")
+        return {name: value for name, value in fields.items() if name in cls.model_fields}
+
+    def request_fields(self) -> dict[str, Any]:
+        """The fields of `Request`, but for its input, as `parse_request` takes them."""
+        fields = self.model_dump(include=set(self.model_fields_set & Request.model_fields.keys() - self.renamed))
+        fields["prediction"] = self.prediction and self.prediction.content
+        if self.response_format.type != "text":
+            if clash := next((name for name in ("json_schema", "regex", "grammar") if name in fields), None):
+                raise InvalidRequest(f"{clash}: cannot be combined with response_format")
+            named = self.response_format.json_schema
+            fields["json_schema"] = named.definition if named else {"type": "object"}
+        # Many clients send these by default, and an engine that does not honour the field can still obey them.
+        for name in ("frequency_penalty", "presence_penalty"):
+            fields[name] = fields.get(name) or None
+        return fields
+
+
+def _whole_body(error: ValidationError) -> str:
+    is_ours = error.errors()[0]["type"] == "value_error"
+    return explain(error) if is_ours else f"the body must be a JSON object: {explain(error)}"
+
+
+class ChatBody(Body):
+    messages: list[ChatMessage] = Field(min_length=1, max_length=limits.MAX_MESSAGES)
+    max_completion_tokens: int | None = None
+    logprobs: bool = False
+    top_logprobs: int = Field(default=0, ge=0, le=limits.MAX_LOGPROBS)
+    tools: list[Tool] = Field(default=[], max_length=MAX_TOOLS)
+    tool_choice: Annotated[
+        ToolChoice,
+        BeforeValidator(
+            _as_allowed_tools, json_schema_input_type=Literal["auto", "required", "none"] | Tool | _AllowedToolsChoice
+        ),
+    ] = Field(default_factory=ToolChoice)
+    parallel_tool_calls: bool = True
+
+    def request_fields(self) -> dict[str, Any]:
+        if self.top_logprobs and not self.logprobs:
+            raise InvalidRequest("top_logprobs: needs logprobs to be true")
+        sizes = {self.max_tokens, self.max_completion_tokens} - {None}
+        if len(sizes) > 1:
+            raise InvalidRequest("max_completion_tokens: differs from max_tokens, which is its older name; set one")
+        own = {"max_tokens": next(iter(sizes), None), "logprobs": self.top_logprobs if self.logprobs else None}
+        return super().request_fields() | own
+
+
+def _list_of_prompts(prompt: Any) -> Any:
+    is_one = isinstance(prompt, str) or (isinstance(prompt, list) and prompt and isinstance(prompt[0], int))
+    return [prompt] if is_one else prompt
+
+
+class CompletionBody(Body):
+    prompt: Annotated[
+        list[str | list[int]],
+        Field(min_length=1, max_length=limits.MAX_CHOICES),
+        BeforeValidator(_list_of_prompts, json_schema_input_type=str | list[int] | list[str] | list[list[int]]),
+    ]
+    max_tokens: int = 16
+    logprobs: int | None = None
+    echo: bool = False
+
+    def request_fields(self) -> dict[str, Any]:
+        if self.echo and self.logprobs is not None:
+            raise InvalidRequest("echo: cannot be combined with logprobs, which Tandem does not give for a prompt")
+        if len(self.prompt) > 1 and len(self.prompt) * self.n > limits.MAX_CHOICES:
+            raise InvalidRequest(
+                f"n: times the number of prompts must be at most {limits.MAX_CHOICES} (got {len(self.prompt) * self.n})"
+            )
+        return super().request_fields() | {"max_tokens": self.max_tokens, "logprobs": self.logprobs}

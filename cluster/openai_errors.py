@@ -1,0 +1,64 @@
+"""Tandem's errors in OpenAI's shape, with its status codes."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from fastapi.responses import JSONResponse
+
+from tandem.workers.errors import InvalidRequest, RequestError
+
+
+class UnknownModel(InvalidRequest):
+    """The request names another model than the one that is served."""
+
+
+class TooLarge(InvalidRequest):
+    """The body is longer than any request may be."""
+
+
+class NotJson(InvalidRequest):
+    """The body is not declared to be JSON. Any web page may send such a request to a port on loopback."""
+
+
+_CLIENT = "invalid_request_error"
+# Status, type and code. SDKs retry 429 and 5xx, so a field that the engine lacks is 400, not 501.
+_BY_CLASS = {
+    UnknownModel: (404, _CLIENT, "model_not_found"),
+    TooLarge: (413, _CLIENT, "request_too_large"),
+    NotJson: (415, _CLIENT, "unsupported_media_type"),
+}
+_BY_CODE = {
+    "INVALID_ARGUMENT": (400, _CLIENT, "invalid_value"),
+    "UNIMPLEMENTED": (400, _CLIENT, "unsupported_parameter"),
+    "UNAUTHENTICATED": (401, _CLIENT, "invalid_api_key"),
+    "RESOURCE_EXHAUSTED": (429, "rate_limit_error", "rate_limit_exceeded"),
+    "INTERNAL": (500, "server_error", "internal_error"),
+    "UNAVAILABLE": (503, "server_error", "unavailable"),
+    "DEADLINE_EXCEEDED": (504, "server_error", "timeout"),
+}
+_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}, 503: {"Retry-After": "1"}}
+_FIELD = re.compile(r"([a-z_]+)((?:\.[\w-]+)*): ")
+
+
+def describe(error: RequestError, names: Mapping[str, str] = {}) -> tuple[int, dict[str, Any]]:
+    """The status and the body. `names` says what the client called the fields of `Request`."""
+    status, kind, code = _BY_CLASS.get(type(error)) or _BY_CODE.get(error.code, _BY_CODE["INTERNAL"])
+    message, param = str(error), None
+    if status < 500 and (match := _FIELD.match(message)):
+        param = names.get(match[1], match[1]) + match[2]
+        message = f"{param}: {message[match.end() :]}"
+        if match[1] in ("prompt", "messages", "prompt_token_ids") and "context" in message:
+            code = "context_length_exceeded"
+        elif "is not supported" in message:
+            code = "unsupported_parameter"
+    return status, error_body(message, kind, code, param)
+
+
+def error_body(message: str, kind: str = _CLIENT, code: str | None = None, param: str | None = None) -> dict[str, Any]:
+    return {"error": {"message": message, "type": kind, "param": param, "code": code}}
+
+
+def error_response(error: RequestError, names: Mapping[str, str] = {}) -> JSONResponse:
+    status, body = describe(error, names)
+    return JSONResponse(body, status, _HEADERS.get(status))
