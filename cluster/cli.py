@@ -10,6 +10,7 @@ from tandem import __version__
 from tandem.cluster.cli_batch import batch
 from tandem.cluster.cli_generate import chat, generate
 from tandem.cluster.cli_screen import complain
+from tandem.cluster.cli_serve import serve, stop
 from tandem.cluster.cli_status import processors, status
 from tandem.workers.errors import TandemError
 
@@ -36,7 +37,7 @@ def _root(
     """Serve language models with exact speculative decoding, and talk to the server."""
 
 
-for command in (generate, chat, batch, status, processors):
+for command in (serve, generate, chat, batch, status, processors, stop):
     app.command()(command)
 
 

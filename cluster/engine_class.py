@@ -1,0 +1,94 @@
+"""From `module:Class` to an engine's class, checked against the protocol before any model loads."""
+
+import inspect
+from dataclasses import dataclass
+from importlib import import_module
+
+from tandem.workers.errors import StartupError, Unimplemented, quote
+from tandem.workers.protocol import Engine
+from tandem.workers.request import INPUTS, Request
+
+DEFAULT_ENGINE = "tandem.workers.engine:SpeculativeEngine"
+
+# The gateway obeys these itself: an engine gets token ids, whichever input the request had.
+GATEWAY_FIELDS = frozenset({"request_id", *INPUTS})
+
+_METHODS = {
+    "setup": "def setup(self, config: EngineConfig) -> None",
+    "add": "def add(self, job: Job) -> None",
+    "abort": "def abort(self, job_id: str) -> None",
+    "step": "def step(self) -> list[Output]",
+}
+
+
+@dataclass(frozen=True, slots=True)
+class Traits:
+    """What a gateway needs to know of its engine."""
+
+    name: str
+    honours: frozenset[str]
+    can_resume: bool
+
+    @classmethod
+    def of(cls, name: str) -> "Traits":
+        if name == DEFAULT_ENGINE:  # importing it would load its kernels into a process that never runs them
+            return cls(name, frozenset(Request.model_fields), can_resume=True)
+        engine = load_engine_class(name)
+        return cls(name, frozenset(engine.honours) | GATEWAY_FIELDS, engine.can_resume)
+
+    def check(self, request: Request) -> None:
+        """Refuse a request that sets a field which the engine would ignore."""
+        ignored = Request.model_fields.keys() - self.honours
+        if ignored and (given := request.given(*sorted(ignored))):
+            raise Unimplemented(
+                f"{', '.join(given)}: not supported by this server's engine, {self.name}, which honours "
+                f"{', '.join(sorted(self.honours - GATEWAY_FIELDS)) or 'only the prompt'}"
+            )
+
+
+def load_engine_class(name: str) -> type[Engine]:
+    module, _, attribute = name.partition(":")
+    if not (module and attribute):
+        raise StartupError(f"engine: must have the form module:Class (got {quote(name)})")
+    try:
+        engine = getattr(import_module(module), attribute)
+    except Exception as error:  # importing runs the module's own code
+        cause = " ".join(f"{type(error).__name__}: {error}".split())[:300]
+        raise StartupError(f"engine {name} cannot be imported ({cause}): install it on every node") from None
+    if not inspect.isclass(engine):
+        raise StartupError(f"engine {name} must be a class (got a {type(engine).__name__})")
+    if missing := _missing(engine):
+        raise StartupError(
+            f"engine {name} does not follow tandem.workers.protocol.Engine. It needs: {'; '.join(missing)}"
+        )
+    return engine
+
+
+def _missing(engine: type) -> list[str]:
+    missing = [] if _accepts(engine, 0) else ["a constructor that takes no arguments"]
+    for name, signature in _METHODS.items():
+        method = getattr(engine, name, None)
+        inherited = method is getattr(Engine, name)  # the protocol's own, which does nothing
+        plain = not (inspect.iscoroutinefunction(method) or inspect.isgeneratorfunction(method))
+        if inherited or not (plain and _accepts(method, 1 + signature.count(","))):
+            missing.append(f"`{signature}`")
+    honours = getattr(engine, "honours", None)
+    if not isinstance(honours, set | frozenset):
+        missing.append("`honours = frozenset({'max_tokens', ...})`, the request fields that it obeys")
+    elif unknown := honours - Request.model_fields.keys():
+        missing.append(f"only request fields in `honours` (got {', '.join(sorted(map(quote, unknown)))})")
+    if not isinstance(getattr(engine, "can_resume", None), bool):
+        missing.append("`can_resume = False`, or True if it goes on from Job.progress")
+    return missing
+
+
+def _accepts(function: object, arguments: int) -> bool:
+    if not callable(function):
+        return False
+    try:
+        inspect.signature(function).bind(*[None] * arguments)
+    except TypeError:
+        return False
+    except ValueError:  # written in another language, with no signature to read
+        pass
+    return True

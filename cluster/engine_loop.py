@@ -1,0 +1,182 @@
+"""The thread that drives one engine. It blocks when idle, and never waits for those who take its outputs."""
+
+import logging
+import pickle
+import sys
+import threading
+import time
+from collections.abc import Callable
+from types import FrameType
+
+from tandem.cluster.messages import Orders, Ticket, Vitals
+from tandem.workers import errors
+from tandem.workers.errors import RequestError, StartupError, quote
+from tandem.workers.processors.base import LogitsProcessor
+from tandem.workers.protocol import Engine, Failed, Finished, Job, Output, Piece
+
+log = logging.getLogger(__name__)
+
+
+class EngineLoop:
+    """`start_engine` runs in the loop's own thread, as every other call to the engine does."""
+
+    def __init__(self, start_engine: Callable[[], Engine]) -> None:
+        self.ready = False
+        self.fault = ""
+        self.vitals = Vitals()
+        self.registry: dict[str, str] = {}
+        self._start_engine = start_engine
+        self._lock = threading.Lock()
+        self._has_orders = threading.Condition(self._lock)
+        self._has_news = threading.Condition(self._lock)
+        self._session = ""
+        self._orders: Orders = {}
+        self._outputs: dict[str, list[Output]] = {}
+        self._ended: set[str] = set()
+        self._news = False
+        self._live: set[str] = set()  # tickets of this session that have not ended
+        self._open: dict[str, set[int]] = {}  # each job in the engine, with its unfinished choices; the thread's own
+        self._busy_since: float | None = None
+        self._processor_call: tuple[FrameType | None, float] = (None, 0.0)
+        self._thread = threading.Thread(target=self._run, name="engine", daemon=True)
+        self._thread.start()
+
+    def begin(self, session: str) -> None:
+        """Serve a new session, and drop all that the last one left."""
+        with self._lock:
+            self._session = session
+            self._orders |= dict.fromkeys(self._live)
+            self._live, self._outputs, self._ended, self._news = set(), {}, set(), True
+            self._has_orders.notify()
+            self._has_news.notify_all()
+
+    def order(self, session: str, orders: Orders) -> None:
+        with self._lock:
+            if session != self._session:
+                return
+            for ticket_id, ticket in orders.items():
+                (self._live.add if ticket else self._live.discard)(ticket_id)
+            self._orders |= orders
+            self._has_orders.notify()
+
+    def collect(self, session: str, seconds: float) -> tuple[dict[str, list[Output]], set[str]] | None:
+        """Wait for news. The outputs by job and the jobs that have ended, or None if the session is over."""
+        with self._lock:
+            self._has_news.wait_for(lambda: self._news or session != self._session, seconds)
+            if session != self._session:
+                return None
+            collected = self._outputs, self._ended
+            self._outputs, self._ended, self._news = {}, set(), False
+            return collected
+
+    def hang(self, step_timeout: float, processor_timeout: float) -> str:
+        """What the engine is stuck in, if anything. A processor's call is known by its frame, at no cost to a step."""
+        since, now = self._busy_since, time.monotonic()
+        if since is None or now - since < 0.5:
+            self._processor_call = (None, now)
+            return ""
+        frame, name = _processor_call(sys._current_frames().get(self._thread.ident or 0))
+        if frame is None or frame is not self._processor_call[0]:
+            self._processor_call = (frame, now)
+        elif now - self._processor_call[1] > processor_timeout:
+            return f"processor {name} has not returned for {processor_timeout:g} s"
+        return f"a step has not returned for {step_timeout:g} s" if now - since > step_timeout else ""
+
+    def _run(self) -> None:
+        try:
+            engine = self._start_engine()
+            self._measure(engine)
+            self.ready = True
+            self._publish([], urgent=True)
+            while True:
+                self._turn(engine)
+        except StartupError as error:
+            self.fault = str(error)
+        except BaseException as error:  # a plugin may even call sys.exit
+            log.exception("the engine failed")
+            self.fault = " ".join(f"the engine raised {type(error).__name__}: {error}".split())[:400]
+        self._publish([], urgent=True)
+
+    def _turn(self, engine: Engine) -> None:
+        self._busy_since = None
+        with self._lock:
+            self._has_orders.wait_for(lambda: self._orders or self._open)
+            orders, self._orders = self._orders, {}
+        self._busy_since = time.monotonic()
+        outputs: list[Output] = []
+        for ticket_id, ticket in orders.items():
+            if ticket:
+                outputs += self._add(engine, ticket)
+            elif self._open.pop(ticket_id, None) is not None:
+                engine.abort(ticket_id)
+        outputs = self._account(engine, outputs)
+        if self._open:
+            outputs += self._account(engine, engine.step())
+        self._measure(engine)
+        self._publish(outputs, urgent=not self._open)
+
+    def _add(self, engine: Engine, ticket: Ticket) -> list[Output]:
+        job: Job = pickle.loads(ticket.job)
+        done = {index for index, progress in enumerate(job.progress) if progress.finished}
+        self._open[job.id] = set(range(job.request.n)) - done
+        try:
+            engine.add(job)
+        except RequestError as error:
+            return [Failed(job.id, error)]
+        return []
+
+    def _account(self, engine: Engine, outputs: list[Output]) -> list[Output]:
+        """Keep the outputs of open jobs, and close the jobs that they end."""
+        kept: list[Output] = []
+        for output in outputs:
+            if not isinstance(output, Piece | Failed):
+                raise TypeError(f"step() must return a list of Piece, Finished or Failed (got {quote(type(output))})")
+            if (choices := self._open.get(output.job_id)) is None:
+                continue
+            if isinstance(output, Failed):
+                output = Failed(output.job_id, _portable(output.error))
+            elif output.index not in choices:
+                engine.abort(output.job_id)
+                output = Failed(output.job_id, RequestError(f"the engine went on with choice {output.index}, not open"))
+            elif isinstance(output, Finished):
+                choices.remove(output.index)
+            if isinstance(output, Failed) or not choices:
+                del self._open[output.job_id]
+            kept.append(output)
+        return kept
+
+    def _measure(self, engine: Engine) -> None:
+        if read := getattr(engine, "stats", None):
+            stats = read()
+            self.vitals = Vitals(str(stats.device), *(int(getattr(stats, name)) for name in Vitals._fields[1:]))
+            self.registry = stats.registry
+
+    def _publish(self, outputs: list[Output], urgent: bool) -> None:
+        if not (outputs or urgent):
+            return
+        with self._lock:
+            for output in outputs:
+                if output.job_id in self._live:
+                    self._outputs.setdefault(output.job_id, []).append(output)
+            ended = {output.job_id for output in outputs if output.job_id not in self._open} & self._live
+            self._ended |= ended
+            self._live -= ended
+            self._news = True
+            self._has_news.notify_all()
+
+
+def _portable(error: BaseException) -> RequestError:
+    """The error as one of Tandem's own, which any process can rebuild, and without its traceback's tensors."""
+    kinds = (kind for kind in type(error).__mro__ if kind.__module__ == errors.__name__)
+    return next((kind for kind in kinds if issubclass(kind, RequestError)), RequestError)(str(error))
+
+
+def _processor_call(frame: FrameType | None) -> tuple[FrameType | None, str]:
+    """The innermost call on this stack that the engine made to a processor for one row or one fork."""
+    while frame:
+        if frame.f_code.co_name in ("__call__", "fork") and frame.f_code.co_argcount:
+            owner = frame.f_locals.get(frame.f_code.co_varnames[0])
+            if isinstance(owner, LogitsProcessor):
+                return frame, type(owner).__name__
+        frame = frame.f_back
+    return None, ""

@@ -1,0 +1,60 @@
+"""How many workers there are, and what each one gets of a machine."""
+
+from collections.abc import Mapping
+
+import tandem
+from tandem.cluster.messages import Placement, Plan
+from tandem.cluster.settings import Settings
+from tandem.workers.errors import StartupError
+
+
+def place(settings: Settings, nodes: list[Mapping[str, float]]) -> Placement:
+    """`nodes` holds the resources of each machine. A private Ray has one, and it will never grow."""
+    private = settings.address is None
+    gpus = [int(node.get("GPU", 0)) for node in nodes]
+    on_gpu = settings.device == "cuda" or (settings.device == "auto" and any(gpus))
+    gpu_slots = sum(gpus) * int(1 / settings.worker_gpus + 1e-9)
+    fewest = settings.workers or (gpu_slots if private and on_gpu and not settings.max_workers else 1) or 1
+    most = settings.max_workers or fewest
+    if private and on_gpu and most > gpu_slots:
+        raise StartupError(
+            f"{most} worker(s) with {settings.worker_gpus:g} GPU each do not fit this machine's {sum(gpus)} GPU(s): "
+            "use fewer workers, a smaller worker_gpus, or device 'cpu'"
+        )
+    threads = settings.threads or (1 if on_gpu and not private else _share(nodes, most))
+    share: float | None = settings.memory_share
+    if "memory_share" not in settings.model_fields_set:
+        share = settings.worker_gpus if on_gpu else 1 / most if private else None
+    return Placement(
+        min_workers=fewest,
+        max_workers=most,
+        cpus=0 if private else threads,  # nothing else runs on a private Ray, so there is nothing to reserve against
+        gpus=settings.worker_gpus if on_gpu else 0,
+        threads=threads,
+        device=settings.device if on_gpu else "cpu",  # an actor that asks for no GPU still sees them all
+        memory_share=share,
+    )
+
+
+def _share(nodes: list[Mapping[str, float]], workers: int) -> int:
+    """The most cores that each of that many workers can have, with none of them split over two machines."""
+    cores = [int(node.get("CPU", 0)) for node in nodes]
+    sizes = range(max(cores, default=0), 0, -1)
+    return next((size for size in sizes if sum(count // size for count in cores) >= workers), 1)
+
+
+def make_plan(settings: Settings, placement: Placement, can_resume: bool) -> Plan:
+    return Plan(
+        version=tandem.__version__,
+        engine=settings.engine,
+        engine_config=settings.engine_config().model_dump(),
+        can_resume=can_resume,
+        placement=placement,
+        max_sequences=settings.max_sequences,
+        max_queue=settings.max_queue,
+        heartbeat_timeout=settings.heartbeat_timeout,
+        step_timeout=settings.step_timeout,
+        outage_timeout=settings.outage_timeout,
+        scale_up_after=settings.scale_up_after,
+        scale_down_after=settings.scale_down_after,
+    )

@@ -1,0 +1,143 @@
+"""A Ray of one's own, which listens on loopback and talks to no one.
+
+A keeper process holds it, in a session of its own. So a Ctrl-C does not reach Ray while streams are finishing, Ray
+never forks the server, and however the server ends, the keeper sees its pipe close and leaves nothing behind.
+"""
+
+import contextlib
+import json
+import os
+import secrets
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from tandem.workers.errors import StartupError
+
+_USERS_HOME = "_TANDEM_USERS_HOME"
+_LONGEST_TEMP_DIR = 24  # Ray's socket files lie some 80 characters deeper, and such a path may have 107
+
+_PRIVATE = {
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # loopback only, on Linux too
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_AUTH_MODE": "token",  # other users of this machine can reach loopback too
+}
+
+# Each of these is a timer that takes a core from the engine. One node with a few actors needs none of them to be quick.
+_QUIET = {
+    "RAY_enable_metrics_collection": "0",
+    "RAY_enable_timeline": "0",
+    "RAY_event_stats": "0",
+    "RAY_task_events_report_interval_ms": "0",
+    "RAY_raylet_report_resources_period_milliseconds": "2000",
+    "RAY_raylet_check_gc_period_milliseconds": "5000",
+    "RAY_gcs_pull_resource_loads_period_milliseconds": "10000",
+    "RAY_object_manager_timer_freq_ms": "2000",
+    "RAY_local_fs_monitor_interval_ms": "10000",
+    "RAY_kill_idle_workers_interval_ms": "5000",
+    "RAY_memory_monitor_refresh_ms": "0",
+    "RAY_health_check_failure_threshold": "1000000",  # a node cannot lose the network to itself, only be busy
+}
+
+
+class PrivateRay:
+    """Starts at once, in the background. A process that joins it needs `environment` before it imports Ray."""
+
+    def __init__(self, **resources: Any) -> None:
+        parent = tempfile.gettempdir()
+        self.folder = Path(
+            tempfile.mkdtemp(prefix="tandem-", dir=parent if len(parent) <= _LONGEST_TEMP_DIR else "/tmp")
+        )
+        # Ray asks the clouds' metadata addresses who its provider is, unless its HOME has this file.
+        (self.folder / "ray_bootstrap_config.yaml").write_text("{}\n")
+        quiet = {name: os.environ.get(name, value) for name, value in _QUIET.items()}
+        self.environment = quiet | _PRIVATE | {"RAY_AUTH_TOKEN": secrets.token_hex(32)}
+        inherited = {name: value for name, value in os.environ.items() if name != "TANDEM_API_KEY"}
+        own = {
+            "HOME": str(self.folder),
+            _USERS_HOME: str(Path.home()),
+            "PYTHONPATH": os.pathsep.join(filter(None, sys.path)),  # under another HOME, user site-packages are lost
+            "RAY_worker_niceness": str(os.nice(0)),
+        }
+        with (self.folder / "keeper.log").open("wb") as log:
+            self._keeper = subprocess.Popen(
+                [sys.executable, "-P", "-m", __name__, str(self.folder), json.dumps(resources)],
+                env=inherited | self.environment | own,
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=log,
+                start_new_session=True,
+            )
+
+    def address(self) -> str:
+        """Wait until Ray is up."""
+        assert self._keeper.stdout
+        started = json.loads(self._keeper.stdout.readline() or '{"error": "its process ended"}')
+        if "error" in started:
+            raise StartupError(f"Ray did not start: {started['error']}")
+        return str(started["address"])
+
+    def stop(self) -> None:
+        """Return once every process has ended."""
+        try:
+            self._keeper.communicate(timeout=60)
+        except subprocess.TimeoutExpired:
+            os.killpg(self._keeper.pid, signal.SIGKILL)
+            self._keeper.wait()
+        shutil.rmtree(self.folder, ignore_errors=True)
+
+
+def restore_home() -> None:
+    """In an actor of a private Ray: go back to the user's HOME, where caches and plugins' files are."""
+    if home := os.environ.get(_USERS_HOME):
+        os.environ["HOME"] = home
+
+
+def _keep(folder: str, resources: dict[str, Any]) -> None:
+    import psutil
+    import ray
+
+    answer = os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)
+    try:
+        try:
+            started = {"address": _start(folder, resources)}
+        except Exception as error:
+            started = {"error": " ".join(str(error).split())[:300]}
+        with contextlib.suppress(BrokenPipeError), answer:
+            print(json.dumps(started), file=answer)
+        sys.stdin.read()
+    finally:
+        # They hold nothing that is worth saving, and a frozen one would never end by itself.
+        processes = psutil.Process().children(recursive=True)
+        for process in processes:
+            with contextlib.suppress(psutil.Error):
+                if process.ppid() != os.getpid():
+                    process.kill()
+        ray.shutdown(wait_for_processes=True)
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def _start(folder: str, resources: dict[str, Any]) -> str:
+    import ray
+
+    context = ray.init(
+        address="local",
+        include_dashboard=False,
+        log_to_driver=False,
+        object_store_memory=256 * 2**20,
+        _temp_dir=folder,
+        **resources,
+    )
+    node = ray._private.worker._global_node
+    for stop_unneeded in (node.kill_dashboard, node.kill_monitor, node.kill_log_monitor):
+        stop_unneeded(check_alive=False)
+    return str(context.address_info["gcs_address"])
+
+
+if __name__ == "__main__":
+    _keep(sys.argv[1], json.loads(sys.argv[2]))

@@ -1,0 +1,169 @@
+"""Everything that `tandem serve` can be told: by flag, else by `TANDEM_*` variable, else by YAML file."""
+
+import ipaddress
+import os
+from collections.abc import Mapping
+from difflib import get_close_matches
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, SecretStr, ValidationError, field_validator, model_validator
+from pydantic_settings import BaseSettings, PydanticBaseSettingsSource, SettingsConfigDict, SettingsError
+
+from tandem.cluster.engine_class import DEFAULT_ENGINE
+from tandem.cluster.settings_file import read_settings
+from tandem.workers.config import EngineConfig
+from tandem.workers.errors import StartupError, explain, quote
+
+PREFIX = "TANDEM_"
+
+# What one gateway may choose for itself. All gateways of a deployment agree on the rest.
+GATEWAY_SETTINGS = frozenset(
+    {"address", "name", "host", "port", "http_port", "api_key", "api_key_file", "tls_cert", "tls_key"}
+    | {"drain_delay", "drain_timeout", "log_level"}
+)
+
+Port = Annotated[int, Field(ge=0, le=65535)]
+Seconds = Annotated[float, Field(ge=0, le=10**7)]
+Timeout = Annotated[float, Field(ge=1, le=10**7)]
+
+
+class Settings(BaseSettings, EngineConfig):
+    """`docs/configuration.md` says what each one means."""
+
+    model_config = SettingsConfigDict(
+        env_prefix=PREFIX, env_ignore_empty=True, extra="forbid", frozen=True, allow_inf_nan=False
+    )
+
+    engine: str = DEFAULT_ENGINE
+
+    workers: int | None = Field(default=None, ge=1, le=4096)
+    max_workers: int | None = Field(default=None, ge=1, le=4096)
+    worker_gpus: float = Field(default=1.0, ge=0.01, le=1)
+    max_queue: int = Field(default=1024, ge=0)
+    heartbeat_timeout: Timeout = 15.0
+    step_timeout: Timeout = 120.0
+    outage_timeout: Timeout = 600.0
+    scale_up_after: Seconds = 5.0
+    scale_down_after: Seconds = 300.0
+
+    address: str | None = Field(default=None, min_length=1)
+    name: str = Field(default="default", pattern=r"^[A-Za-z0-9][A-Za-z0-9._-]{0,62}$")
+
+    host: str = Field(default="127.0.0.1", min_length=1)
+    port: Port = 50051
+    http_port: Port = 8000
+    api_key: SecretStr | None = None
+    api_key_file: Path | None = None
+    tls_cert: Path | None = None
+    tls_key: Path | None = None
+    drain_delay: Seconds = 0.0
+    drain_timeout: Seconds = 60.0
+    log_level: Literal["debug", "info", "warning", "error"] = "info"
+
+    @classmethod
+    def load(cls, flags: Mapping[str, Any], file: Path | None = None) -> "Settings":
+        """Flags that are None were not given. Any fault is a `StartupError`."""
+        file = file or (Path(name) if (name := os.environ.get(f"{PREFIX}CONFIG")) else None)
+        from_file = read_settings(file, cls.model_fields) if file else {}
+        variables = {name.upper() for name, value in os.environ.items() if value}
+        values = {key: value for key, value in from_file.items() if PREFIX + key.upper() not in variables}
+        values |= {key: value for key, value in flags.items() if value is not None}
+        try:
+            return cls(**values)
+        except ValidationError as error:
+            raise StartupError(explain(error)) from None
+        except SettingsError:  # the one variable that holds JSON
+            raise StartupError(f'{PREFIX}PLUGINS must be JSON, such as {{"boost": "my_plugin:Boost"}}') from None
+
+    @classmethod
+    def settings_customise_sources(
+        cls,
+        settings_cls: type[BaseSettings],
+        init_settings: PydanticBaseSettingsSource,
+        env_settings: PydanticBaseSettingsSource,
+        dotenv_settings: PydanticBaseSettingsSource,
+        file_secret_settings: PydanticBaseSettingsSource,
+    ) -> tuple[PydanticBaseSettingsSource, ...]:
+        return init_settings, env_settings
+
+    @field_validator("log_level", "device", "quantize", mode="before")
+    @classmethod
+    def _lower(cls, value: object) -> object:
+        return value.lower() if isinstance(value, str) else value
+
+    @field_validator("api_key_file", "tls_cert", "tls_key")
+    @classmethod
+    def _expand(cls, path: Path | None) -> Path | None:
+        return path and Path(os.path.expanduser(path))
+
+    @field_validator("address")
+    @classmethod
+    def _check_address(cls, address: str | None) -> str | None:
+        if address and ("://" in address or (address != "auto" and not address.rpartition(":")[2].isdigit())):
+            raise ValueError("must be 'auto' or the HOST:PORT of Ray's head, from a node of that cluster")
+        return address
+
+    @model_validator(mode="after")
+    def _check_combinations(self) -> Self:
+        if self.max_workers and self.max_workers < (self.workers or 1):
+            raise ValueError(f"max_workers: must be at least workers, {self.workers} (got {self.max_workers})")
+        if self.api_key is not None and self.api_key_file:
+            raise ValueError("set at most one of api_key and api_key_file")
+        if bool(self.tls_cert) != bool(self.tls_key):
+            raise ValueError("set both of tls_cert and tls_key, or neither")
+        if self.port and self.port == self.http_port:
+            raise ValueError(f"http_port: must differ from port (got {self.port} for both)")
+        return self
+
+    def engine_config(self) -> EngineConfig:
+        """The engine's part. On a joined cluster a folder is named in full: workers start in another one."""
+        values = {name: getattr(self, name) for name in EngineConfig.model_fields}
+        for name, source in (("model", self.model), ("draft", self.draft_model)):
+            if source and self.address and os.path.isdir(folder := os.path.expanduser(source)):
+                values[name] = os.path.abspath(folder)
+        return EngineConfig(**values)
+
+    def shared(self) -> dict[str, Any]:
+        """What all gateways of one deployment must agree on."""
+        values = self.model_dump(mode="json", exclude=set(GATEWAY_SETTINGS))
+        config = self.engine_config()
+        return values | {"model": config.model, "draft": config.draft_source}
+
+    def read_api_key(self) -> str | None:
+        """The key that clients must send, if there is one. No message ever holds it."""
+        if self.api_key_file:
+            try:
+                key = self.api_key_file.read_text(encoding="utf-8-sig", errors="replace").strip()
+            except OSError as error:
+                raise StartupError(f"api_key_file {self.api_key_file} cannot be read: {error.strerror}") from None
+        elif self.api_key is not None:
+            key = self.api_key.get_secret_value().strip()
+        else:
+            return None
+        if not (key and key.isascii() and key.isprintable()):
+            raise StartupError("the API key must be one line of printable ASCII, and not empty: it travels in a header")
+        return key
+
+    def warnings(self) -> list[str]:
+        """What is allowed, but probably not meant."""
+        found = []
+        known = [name.upper() for name in (*type(self).model_fields, "config")]
+        for variable in sorted(os.environ):
+            name = variable.removeprefix(PREFIX)
+            if name != variable and name not in known and (near := get_close_matches(name, known, 1, 0.8)):
+                found.append(f"{quote(variable)} is not a setting and has no effect: did you mean {PREFIX}{near[0]}?")
+        keyed = self.api_key is not None or self.api_key_file
+        if not _is_loopback(self.host) and not keyed:
+            exposed = "" if self.tls_cert else " AND NO TLS"
+            found.append(f"LISTENING ON {self.host} WITH NO API KEY{exposed}: anyone who can reach it can use it")
+        elif not _is_loopback(self.host) and not self.tls_cert:
+            found.append(f"listening on {self.host} without TLS: the API key and all text travel unencrypted")
+        return found
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host.strip("[]")).is_loopback
+    except ValueError:
+        return host == "localhost"

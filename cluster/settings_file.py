@@ -1,0 +1,71 @@
+"""The YAML file of settings. Values stay text, so each is read by its setting's type and never guessed at."""
+
+from collections.abc import Collection, Iterator
+from difflib import get_close_matches
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from tandem.workers.errors import StartupError, quote
+
+_NULL = "tag:yaml.org,2002:null"
+
+
+class _Fault(Exception):
+    def __init__(self, node: yaml.Node, problem: str) -> None:
+        super().__init__(f"line {node.start_mark.line + 1}: {problem}")
+
+
+def read_settings(path: Path, known: Collection[str]) -> dict[str, Any]:
+    """The file's settings by name. A key may be spelled as its flag is; one with no value is left out."""
+    try:
+        root = yaml.compose(path.expanduser().read_bytes(), yaml.SafeLoader)
+        return {} if root is None or root.tag == _NULL else _settings(root, known)
+    except OSError as error:
+        raise StartupError(f"config file {path} cannot be read: {error.strerror}") from None
+    except _Fault as fault:
+        raise StartupError(f"{path}, {fault}") from None
+    except yaml.MarkedYAMLError as error:  # its own text quotes the line, which may hold the API key
+        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        problem = ", ".join(filter(None, [error.context, error.problem]))
+        raise StartupError(f"{path}, line {line}: not valid YAML: {problem}") from None
+    except (yaml.YAMLError, RecursionError):
+        raise StartupError(f"{path} is not YAML text: save it as UTF-8") from None
+
+
+def _settings(root: yaml.Node, known: Collection[str]) -> dict[str, Any]:
+    values: dict[str, Any] = {}
+    for key, value in _entries(root):
+        name = key.value.strip().lower().replace("-", "_")
+        if name not in known:
+            [nearest] = get_close_matches(name, known, n=1, cutoff=0)
+            raise _Fault(key, f"{quote(key.value)} is not a setting: did you mean {nearest!r}?")
+        if name in values:
+            raise _Fault(key, f"{name} is set twice: keep one")
+        if value.tag == _NULL:
+            values[name] = None
+        elif name == "plugins":
+            values[name] = {plugin.value: _text(plugin, target) for plugin, target in _entries(value)}
+        else:
+            values[name] = _text(key, value)
+    return {name: value for name, value in values.items() if value is not None}
+
+
+def _entries(node: yaml.Node) -> Iterator[tuple[yaml.Node, yaml.Node]]:
+    if not isinstance(node, yaml.MappingNode):
+        raise _Fault(node, "expected lines of the form 'name: value'")
+    seen = set()
+    for key, value in node.value:
+        if not isinstance(key, yaml.ScalarNode):
+            raise _Fault(key, "expected a plain name before the colon")
+        if key.value in seen:
+            raise _Fault(key, f"{quote(key.value)} is set twice: keep one")
+        seen.add(key.value)
+        yield key, value
+
+
+def _text(key: yaml.Node, value: yaml.Node) -> str:
+    if not isinstance(value, yaml.ScalarNode):
+        raise _Fault(key, f"{quote(key.value)} takes one value, not a list or a mapping")
+    return str(value.value).strip()

@@ -1,0 +1,68 @@
+"""Three things that asyncio lacks: a race, a thread that never delays an exit, and a fair clock for silence."""
+
+import asyncio
+import contextlib
+import threading
+import time
+from collections.abc import Awaitable, Callable
+from concurrent.futures import Future
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+
+async def race(*work: Awaitable[Any]) -> Any:
+    """The result or the error of whichever ends first. The others are cancelled."""
+    tasks = [asyncio.ensure_future(one) for one in work]
+    try:
+        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        return next(task for task in tasks if task in done).result()
+    finally:
+        for task in tasks:
+            task.cancel()
+            task.add_done_callback(lambda ended: ended.cancelled() or ended.exception())
+
+
+def in_thread(function: Callable[..., T], *arguments: Any) -> "asyncio.Future[T]":
+    """For calls that may block for good, as Ray's do when its head is gone."""
+    future: Future[T] = Future()
+    future.set_running_or_notify_cancel()
+
+    def call() -> None:
+        try:
+            future.set_result(function(*arguments))
+        except Exception as error:
+            future.set_exception(error)
+
+    threading.Thread(target=call, daemon=True).start()
+    return asyncio.wrap_future(future)
+
+
+async def wait_for(event: asyncio.Event, seconds: float) -> None:
+    """Return when the event is set or the time is up."""
+    with contextlib.suppress(TimeoutError):
+        async with asyncio.timeout(seconds):
+            await event.wait()
+
+
+class Silence:
+    """Seconds since a peer was last heard. Time for which this process itself stood still does not count."""
+
+    LONGEST_TICK = 1.5
+
+    def __init__(self) -> None:
+        self.reset()
+
+    def reset(self) -> None:
+        self._seconds, self._read_at = 0.0, time.monotonic()
+
+    def read(self) -> float:
+        """Call at least once a second."""
+        now = time.monotonic()
+        self._seconds += min(now - self._read_at, self.LONGEST_TICK)
+        self._read_at = now
+        return self._seconds
+
+    async def exceeds(self, limit: Callable[[], float]) -> None:
+        while (left := limit() - self.read()) > 0:
+            await asyncio.sleep(min(left, 1.0))
