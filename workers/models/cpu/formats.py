@@ -1,13 +1,14 @@
 """How weights and their inputs lie in memory.
 
-A matrix is cut into panels of `chip.panel` output columns. A panel is one run of memory, in order of depth (the index
-that a product sums over), so a product reads it front to back. Columns and depth are padded with zeros to a multiple
-of GROUP. A *line* is one depth of one panel:
+A matrix is cut into panels of `chip.panel` output columns. Columns and depth (the index that a product sums over) are
+padded with zeros to a multiple of GROUP. A *line* is one depth of one panel:
 
 - float32, float16: the columns in order.
 - bfloat16: two vectors of columns share one vector of 32-bit words, one in the low halves and one in the high.
-- int8: a line holds two depths, side by side for each column. After a group's 32 lines comes one line of its scales,
-  laid out as bfloat16.
+- int8: a line holds two depths, side by side for each column. Each group of depths has a scale per column.
+
+The lines, panel after panel, are dealt in turn to PLANES regions of memory. A product thus reads four streams at once,
+which keeps more of the memory's banks busy than one does. int8's scales are a fifth region, laid out as bfloat16.
 
 The input of a product is cut into chunks of CHUNK depths, as [chunk, row, depth]. For int8 weights it is rounded to
 16 bits, with a float32 scale per group after each row of a chunk.
@@ -15,6 +16,7 @@ The input of a product is cut into chunks of CHUNK depths, as [chunk, row, depth
 
 from __future__ import annotations
 
+from dataclasses import dataclass
 from enum import Enum
 
 from tandem.workers.models.cpu.chip import Chip
@@ -22,6 +24,7 @@ from tandem.workers.models.cpu.emit import F16, F32, I16, I32, Pointer, Value
 
 GROUP = 64
 CHUNK = 4 * GROUP
+PLANES = 4
 
 
 class Format(Enum):
@@ -31,8 +34,9 @@ class Format(Enum):
     INT8 = "int8"
 
     @property
-    def group_lines(self) -> int:
-        return GROUP // 2 + 1 if self is Format.INT8 else GROUP
+    def group_turns(self) -> int:
+        """Lines that one group of depths has in each plane."""
+        return (GROUP // 2 if self is Format.INT8 else GROUP) // PLANES
 
     @property
     def column_bytes(self) -> int:
@@ -43,12 +47,35 @@ class Format(Enum):
         return chip.panel * self.column_bytes
 
     def group_bytes(self, chip: Chip) -> int:
-        return self.group_lines * self.line_bytes(chip)
+        """Of one group of one panel, in one plane."""
+        return self.group_turns * self.line_bytes(chip)
 
     @property
     def input_bytes(self) -> int:
         """Of one row in one chunk of the input."""
         return 2 * CHUNK + 16 if self is Format.INT8 else 4 * CHUNK
+
+
+@dataclass(frozen=True)
+class Lines:
+    """A packed matrix from some group of some panel on."""
+
+    form: Format
+    first: Pointer  # bytes, in the first plane
+    plane: Value  # bytes from one plane to the next
+    scales: Pointer  # bytes
+
+    @classmethod
+    def of(cls, form: Format, weights: Pointer, plane: Value) -> Lines:
+        return cls(form, weights, plane, weights + plane * PLANES)
+
+    def skip(self, groups: Value) -> Lines:
+        chip, form = self.first.f.chip, self.form
+        scales = self.scales + groups * Format.BFLOAT16.line_bytes(chip)
+        return Lines(form, self.first + groups * form.group_bytes(chip), self.plane, scales)
+
+    def line(self, turn: Value | int, plane: Value | int) -> Pointer:
+        return self.first + self.plane * plane + turn * self.form.line_bytes(self.first.f.chip)
 
 
 def load_pair(form: Format, line: Pointer) -> list[Value]:

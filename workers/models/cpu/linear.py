@@ -8,15 +8,14 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from tandem.workers.models.cpu.emit import F32, I8, I16, I32, Function, Pointer, Value, Variable, vector
-from tandem.workers.models.cpu.formats import CHUNK, GROUP, Format, load_pair
+from tandem.workers.models.cpu.emit import F32, I16, I32, Function, Pointer, Value, Variable, vector
+from tandem.workers.models.cpu.formats import CHUNK, GROUP, PLANES, Format, Lines, load_pair
 from tandem.workers.models.cpu.jit import Bytes, Floats, Int, Kernel
 
 TILE_ROWS = 6  # rows whose sums fit in registers
 BAND_ROWS = 48 * TILE_ROWS  # rows whose sums wait on the stack between chunks
-UNROLL = 4  # lines per turn of the innermost loop
 CACHE_LINE = 64
-LOOKAHEAD = 2048  # bytes between the line in use and the line being fetched, at the least
+LOOKAHEAD = 512  # bytes of a plane between the line in use and the line being fetched, at the least
 
 
 @dataclass(frozen=True)
@@ -24,10 +23,10 @@ class Tile:
     """A few rows against one chunk of one panel."""
 
     x: Pointer  # bytes
-    weights: Pointer  # bytes
+    weights: Lines
     sums: Pointer  # [rows, panel]
     groups: Value
-    ahead: Pointer  # the weights that this tile fetches for later ones
+    ahead: Variable  # how far into each plane, from this chunk's start, the weights have been asked for
     pace: Value  # bytes that `ahead` moves for each cache line's worth of weights used
 
 
@@ -40,6 +39,7 @@ def multiply(
     x: Bytes,
     rows: Int,
     weights: Bytes,
+    plane: Int,
     groups: Int,
     bias: Floats,
     residual: Floats,
@@ -58,18 +58,19 @@ def multiply(
         pace = (tiles + (CACHE_LINE - 1)) // tiles
         with f.loop(0, groups, CHUNK // GROUP) as group:
             count = (groups - group).min(CHUNK // GROUP)
-            chunk = weights + (unit * groups + group) * group_bytes
+            chunk = Lines.of(form, weights, plane).skip(unit * groups + group)
             inputs = x + (group // (CHUNK // GROUP) * rows + band) * form.input_bytes
-            # Each tile fetches its share of the next chunk, so that memory is busy for as long as the multipliers.
+            # A chunk that takes several passes is fetched during the one before, a little in each pass. So memory
+            # is busy for as long as the multipliers are.
+            lead = (height > _wide_rows(f)).where(count * group_bytes, LOOKAHEAD).max(LOOKAHEAD)
             share = count * group_bytes // tiles
-            ahead = chunk + (count * group_bytes + LOOKAHEAD)
             with f.loop(0, tiles) as index:
-                row = index * short + index.min(taller)
-                tile = Tile(
-                    inputs + row * form.input_bytes, chunk, sums + row * panel, count, ahead + index * share, pace
-                )
+                row, ahead = index * short + index.min(taller), Variable(lead + index * share)
+                tile = Tile(inputs + row * form.input_bytes, chunk, sums + row * panel, count, ahead, pace)
                 for tile_rows in f.each_case((index < taller).where(short + 1, short), range(1, TILE_ROWS + 1)):
-                    _tile(f, form, tile, tile_rows)
+                    vectors = 4 if tile_rows <= _wide_rows(f) else 2
+                    with f.loop(0, 4, vectors) as first:
+                        (_integer_pass if form is Format.INT8 else _float_pass)(f, tile, tile_rows, first, vectors)
         with f.loop(0, height) as row:
             place = (band + row) * width + unit * panel
             total = Variable((sums + row * panel).load(panel))
@@ -79,34 +80,23 @@ def multiply(
             (out + place).store(total.get())
 
 
-def _tile(f: Function, form: Format, tile: Tile, rows: int) -> None:
-    """Cross the panel in one pass if the registers hold its sums, else in two."""
-    vectors = 4 if 4 * rows + 6 <= f.chip.registers else 2
-    fetched = Variable(f.value(0))
-    with f.loop(0, 4, vectors) as first:
-        part = Tile(
-            tile.x,
-            tile.weights + first * (f.chip.lanes * form.column_bytes),
-            tile.sums + first * f.chip.lanes,
-            tile.groups,
-            tile.ahead,
-            tile.pace,
-        )
-        (_integer_pass if form is Format.INT8 else _float_pass)(f, form, part, rows, vectors, fetched)
+def _wide_rows(f: Function) -> int:
+    """The most rows whose sums for all four vectors of a panel fit in registers. More take two passes of two."""
+    return min((f.chip.registers - 6) // 4, TILE_ROWS)
 
 
-def _float_pass(f: Function, form: Format, tile: Tile, rows: int, vectors: int, fetched: Variable) -> None:
-    lanes, line_bytes = f.chip.lanes, form.line_bytes(f.chip)
-    places = [[tile.sums + (row * f.chip.panel + v * lanes) for v in range(vectors)] for row in range(rows)]
+def _float_pass(f: Function, tile: Tile, rows: int, first: Value, vectors: int) -> None:
+    lanes, form = f.chip.lanes, tile.weights.form
+    vector_bytes = lanes * form.column_bytes
+    places = [[tile.sums + first * lanes + (r * f.chip.panel + v * lanes) for v in range(vectors)] for r in range(rows)]
     sums = [[Variable(place.load(lanes)) for place in row] for row in places]
-    with f.loop(0, tile.groups * GROUP, UNROLL) as depth:
-        _fetch(tile, fetched, UNROLL * line_bytes * vectors // 4)
-        lines, inputs = tile.weights + depth * line_bytes, tile.x.cast(F32) + depth
-        for step in range(UNROLL):
-            halves = [lines + (step * line_bytes + half * line_bytes // 2) for half in range(vectors // 2)]
-            columns = [column for half in halves for column in load_pair(form, half)]
+    with f.loop(0, tile.groups * form.group_turns) as turn:
+        _fetch(tile, vectors * vector_bytes)
+        for plane in range(PLANES):
+            line = tile.weights.line(turn, plane) + first * vector_bytes
+            columns = [column for v in range(0, vectors, 2) for column in load_pair(form, line + v * vector_bytes)]
             for row in range(rows):
-                value = inputs[row * CHUNK + step].splat(lanes)
+                value = (tile.x.cast(F32) + turn * PLANES)[row * CHUNK + plane].splat(lanes)
                 for total, column in zip(sums[row], columns, strict=True):
                     total.set(f.fma(value, column, total.get()))
     for row in range(rows):
@@ -114,36 +104,37 @@ def _float_pass(f: Function, form: Format, tile: Tile, rows: int, vectors: int, 
             place.store(total.get())
 
 
-def _integer_pass(f: Function, form: Format, tile: Tile, rows: int, vectors: int, fetched: Variable) -> None:
-    lanes, line_bytes = f.chip.lanes, form.line_bytes(f.chip)
+def _integer_pass(f: Function, tile: Tile, rows: int, first: Value, vectors: int) -> None:
+    lanes, form = f.chip.lanes, tile.weights.form
+    vector_bytes = lanes * form.column_bytes
     with f.loop(0, tile.groups) as group:
-        weights = tile.weights + group * form.group_bytes(f.chip)
+        line = tile.weights.skip(group).scales + first * vector_bytes
+        (line + LOOKAHEAD).prefetch()
         sums = [[Variable(f.value(0, I32).splat(lanes)) for _ in range(vectors)] for _ in range(rows)]
-        with f.loop(0, GROUP // 2, UNROLL) as pair:  # 64 products of 8 and 16 bits cannot overflow 32
-            _fetch(tile, fetched, UNROLL * line_bytes * vectors // 4)
-            lines, inputs = weights + pair * line_bytes, tile.x.cast(I32) + group * (GROUP // 2) + pair
-            for step in range(UNROLL):
-                line = lines.cast(I8) + step * line_bytes
-                columns = [(line + v * 2 * lanes).load(2 * lanes).to(I16) for v in range(vectors)]
+        # A group's 64 products of 8 and 16 bits cannot overflow 32.
+        with f.loop(group * form.group_turns, (group + 1) * form.group_turns) as turn:
+            _fetch(tile, vectors * vector_bytes)
+            for plane in range(PLANES):
+                pairs = tile.weights.line(turn, plane) + first * vector_bytes
+                columns = [(pairs + v * vector_bytes).load(2 * lanes).to(I16) for v in range(vectors)]
                 for row in range(rows):
-                    values = (inputs + (row * form.input_bytes // 4 + step)).load().splat(lanes).bits_as(I16, 2 * lanes)
+                    pair = (tile.x.cast(I32) + turn * PLANES + (row * form.input_bytes // 4 + plane)).load()
                     for total, column in zip(sums[row], columns, strict=True):
-                        total.set(total.get() + _dot_pairs(f, values, column))
-        _fetch(tile, fetched, line_bytes * vectors // 4)
-        line = weights + GROUP // 2 * line_bytes
-        scales = [s for half in range(vectors // 2) for s in load_pair(Format.BFLOAT16, line + half * line_bytes // 2)]
+                        total.set(total.get() + _dot_pairs(f, pair.splat(lanes).bits_as(I16, 2 * lanes), column))
+        scales = [s for v in range(0, vectors, 2) for s in load_pair(Format.BFLOAT16, line + v * vector_bytes)]
         for row in range(rows):
             row_scale = (tile.x + (row * form.input_bytes + 2 * CHUNK)).cast(F32)[group]
             for v, (total, scale) in enumerate(zip(sums[row], scales, strict=True)):
-                place = tile.sums + (row * f.chip.panel + v * lanes)
+                place = tile.sums + first * lanes + (row * f.chip.panel + v * lanes)
                 place.store(f.fma(total.get().to(F32) * scale, row_scale, place.load(lanes)))
 
 
-def _fetch(tile: Tile, fetched: Variable, used: int) -> None:
-    """Fetch this tile's share for `used` bytes of weights."""
-    for line in range(-(-used // CACHE_LINE)):
-        (tile.ahead + fetched.get() + line * CACHE_LINE).prefetch()
-    fetched.set(fetched.get() + tile.pace * used // CACHE_LINE)
+def _fetch(tile: Tile, used: int) -> None:
+    """Ask for this tile's share of later weights, as it uses `used` bytes of each plane."""
+    for plane in range(PLANES):
+        for offset in range(0, used, CACHE_LINE):
+            (tile.weights.line(0, plane) + tile.ahead.get() + offset).prefetch()
+    tile.ahead.set(tile.ahead.get() + (tile.pace * used + (CACHE_LINE - 1)) // CACHE_LINE)
 
 
 def _dot_pairs(f: Function, a: Value, b: Value) -> Value:
