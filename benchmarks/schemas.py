@@ -1,8 +1,9 @@
 """How many real JSON schemas are enforced: python -m benchmarks.schemas SCHEMAS.jsonl
 
 Each line holds an `id`, a `schema`, and lists of `valid` and `invalid` instances. An instance is admitted if,
-token by token, the masks that a worker applies let it through and then allow the end token. The exit status
-is 1 if an invalid instance is admitted, or if a schema that was accepted turns a valid one away.
+token by token, the masks that a worker applies let it through and then allow the end token. An answer
+writes an object's keys in the order of the schema, so each instance is tried as it is written and in that order.
+The exit status is 1 if an invalid instance is admitted either way, or a valid one neither way.
 """
 
 import argparse
@@ -38,6 +39,27 @@ def admits(rules: Rules, request: Request, instance: Any) -> bool:
     return True
 
 
+def key_orders(schema: Any) -> list[list[str]]:
+    """The names under each `properties` of a schema."""
+    if isinstance(schema, list):
+        return [order for item in schema for order in key_orders(item)]
+    if not isinstance(schema, dict):
+        return []
+    own = [list(schema["properties"])] if isinstance(schema.get("properties"), dict) else []
+    return own + key_orders(list(schema.values()))
+
+
+def reordered(instance: Any, orders: list[list[str]]) -> Any:
+    """The same value, with each object's keys in the order that names most of them."""
+    if isinstance(instance, list):
+        return [reordered(item, orders) for item in instance]
+    if not isinstance(instance, dict):
+        return instance
+    order = max(orders, key=lambda names: len(instance.keys() & names), default=[])
+    keys = dict.fromkeys([*(key for key in order if key in instance), *instance])
+    return {key: reordered(instance[key], orders) for key in keys}
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("path", type=Path)
@@ -47,7 +69,7 @@ def main() -> int:
     rules = Rules(ModelCard.load(arguments.model), Registry())
     rules.warm()
     cases = [json.loads(line) for line in arguments.path.read_text(encoding="utf-8").split("\n") if line]
-    complete = refused = invalid = admitted = 0
+    as_written = complete = refused = invalid = admitted = 0
     seconds = []
     for case in cases:
         request = Request(prompt_token_ids=(0,), json_schema=json.dumps(case["schema"]))
@@ -59,13 +81,20 @@ def main() -> int:
             print(f"refused {case['id']}: {error}")
             continue
         seconds.append(time.perf_counter() - start)
-        missed = sum(not admits(rules, request, instance) for instance in case["valid"])
-        leaked = sum(admits(rules, request, instance) for instance in case["invalid"])
+        orders = key_orders(case["schema"])
+        unordered = [instance for instance in case["valid"] if not admits(rules, request, instance)]
+        missed = sum(not admits(rules, request, reordered(instance, orders)) for instance in unordered)
+        leaked = sum(
+            admits(rules, request, instance) or admits(rules, request, reordered(instance, orders))
+            for instance in case["invalid"]
+        )
+        as_written += not unordered
         if missed or leaked:
             print(f"WRONG {case['id']}: {missed} valid instances turned away, {leaked} invalid ones admitted")
         complete, invalid, admitted = complete + (not missed), invalid + len(case["invalid"]), admitted + leaked
     wrong = len(cases) - complete - refused
     print(f"schemas that admit all their valid instances: {complete} of {len(cases)} ({complete / len(cases):.1%})")
+    print(f"  with their keys left in the order of the file: {as_written} ({as_written / len(cases):.1%})")
     print(f"refused by name: {refused}; accepted but turning a valid instance away: {wrong}")
     print(f"invalid instances admitted: {admitted} of {invalid}")
     if seconds:

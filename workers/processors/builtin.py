@@ -102,9 +102,11 @@ def as_ids(ids: Sequence[int]) -> Ids:
     return np.fromiter(ids, np.int64, len(ids))
 
 
-def cells(logits: Tensor, rows: Sequence[int], ids: Sequence[Ids]) -> tuple[Tensor, Tensor]:
-    """The index into `logits` of each row's own token ids."""
-    return spread(logits, np.asarray(rows, np.int64), ids), torch.from_numpy(np.concatenate(ids)).to(logits.device)
+def cells(logits: Tensor, rows: Sequence[int], ids: Sequence[Ids]) -> Tensor:
+    """Where each row's own token ids lie in `logits`, for `take` and `put_`."""
+    width = logits.shape[1]
+    places = np.concatenate([some + row * width for row, some in zip(rows, ids, strict=True)])
+    return torch.from_numpy(places).to(logits.device)
 
 
 def spread(logits: Tensor, per_row: NDArray[Any], ids: Sequence[Ids]) -> Tensor:
@@ -115,11 +117,18 @@ def spread(logits: Tensor, per_row: NDArray[Any], ids: Sequence[Ids]) -> Tensor:
 def add(logits: Tensor, rows: Sequence[int], ids: Sequence[Ids], amounts: Sequence[NDArray[Any]]) -> None:
     """Add to each row's logits at its own distinct ids."""
     joined = torch.from_numpy(np.concatenate(amounts, dtype=np.float32)).to(logits.device)
-    logits[cells(logits, rows, ids)] += joined
+    logits.put_(cells(logits, rows, ids), joined, accumulate=True)
 
 
 def ban(logits: Tensor, rows: Sequence[int], ids: Sequence[Ids]) -> None:
-    logits[cells(logits, rows, ids)] = -torch.inf
+    index = cells(logits, rows, ids)
+    logits.put_(index, logits.new_full(index.shape, -torch.inf))
+
+
+def keep_only(logits: Tensor, rows: Sequence[int], index: Tensor, values: Tensor) -> None:
+    """Ban everything in `rows` but the cells of `index`, which get `values`."""
+    logits.index_fill_(0, torch.tensor(rows, device=logits.device), -torch.inf)
+    logits.put_(index, values)
 
 
 @lru_cache(maxsize=4)

@@ -3,6 +3,7 @@
 import copy
 import json
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import cache
 from typing import Any, ClassVar, Self
 
@@ -16,10 +17,18 @@ from torch import Tensor
 from tandem.workers import limits
 from tandem.workers.processors import grammars
 from tandem.workers.processors.base import Tokens
-from tandem.workers.processors.builtin import Builtin, Stage, StrictParams
+from tandem.workers.processors.builtin import Builtin, Ids, Stage, StrictParams, as_ids, cells, keep_only, spread
 from tandem.workers.request import ConstraintText
 
 Bits = NDArray[np.uint8]  # one bit per token, lowest first
+
+
+@dataclass(frozen=True, slots=True)
+class Forced:
+    """The grammar dictates the next text. It is spelled as the model learned it, unless that token is banned."""
+
+    usual: int
+    spellings: Ids  # every token that the text starts with
 
 
 class Guided(Builtin):
@@ -52,40 +61,27 @@ class Guided(Builtin):
         forced = self._matcher.compute_ff_tokens() if self._catch_up(tokens.output) else []
         return forced[: next((i for i, token_id in enumerate(forced) if not self._is_text(token_id)), None)]
 
-    def mask(self, tokens: Tokens) -> tuple[Bits, int | None]:
-        """The tokens that may come next and, where text is forced, the one that is its usual start."""
+    def mask(self, tokens: Tokens) -> Bits | Forced:
+        """The tokens that may come next."""
         if not self._catch_up(tokens.output):
             return self._nothing("the output so far breaks it")
-        matcher, vocabulary = self._matcher, self.setting.vocabulary
-        usual = next(iter(matcher.compute_ff_tokens()), None)
-        if usual is None:
-            satisfied = matcher.is_accepting()
-            bits = np.frombuffer(matcher.compute_bitmask(), np.uint8, len(self._text_bits)) & self._text_bits
-            if satisfied:
-                bits |= self._end_bits
-        else:
-            bits = _bits(vocabulary.starts_of(matcher.compute_ff_bytes()), vocabulary.size) & self._text_bits
+        matcher = self._matcher
+        if forced := matcher.compute_ff_tokens():
+            spellings = self.setting.vocabulary.starts_of(matcher.compute_ff_bytes())
+            return Forced(forced[0], as_ids([token_id for token_id in spellings if self._is_text(token_id)]))
+        satisfied = matcher.is_accepting()
+        bits = np.frombuffer(matcher.compute_bitmask(), np.uint8, len(self._text_bits)) & self._text_bits
         if matcher.is_error():
-            return self._nothing(f"it cannot be followed further: {grammars.trouble(matcher)}")
-        return bits, usual if usual is not None and self._is_text(usual) else None
+            return self._nothing(grammars.trouble(matcher))
+        return bits | self._end_bits if satisfied else bits
 
     @classmethod
     def apply(cls, instances: Sequence[Self], tokens: Sequence[Tokens], logits: Tensor, rows: Sequence[int]) -> None:
-        masks, usual = zip(*(each.mask(seen) for each, seen in zip(instances, tokens, strict=True)), strict=True)
-        device, width = logits.device, logits.shape[1]
-        packed = torch.from_numpy(np.stack(masks)).to(device).int()
-        bias = torch.embedding(_byte_to_bias(device), packed).flatten(1)[:, :width]  # [rows, vocab]: 0 or -inf
-        if bias.shape[1] < width:
-            bias = torch.nn.functional.pad(bias, (0, width - bias.shape[1]), value=-torch.inf)
-        # Forced text is spelled as the model learned it. The other spellings count only where that one is banned.
-        forced = [(i, rows[i], token_id) for i, token_id in enumerate(usual) if token_id is not None]
-        if forced:
-            own, row, token = torch.tensor(forced, device=device).T
-            bias.index_add_(
-                0, own, torch.where(logits[row, token] > -torch.inf, -torch.inf, 0.0)[:, None].expand(-1, width)
-            )
-            bias[own, token] = 0.0
-        logits.index_add_(0, torch.tensor(rows, device=device), bias)
+        masks = {row: each.mask(seen) for row, each, seen in zip(rows, instances, tokens, strict=True)}
+        if forced := {row: mask for row, mask in masks.items() if isinstance(mask, Forced)}:
+            _force(logits, forced)
+        if free := {row: mask for row, mask in masks.items() if not isinstance(mask, Forced)}:
+            _restrict(logits, free)
 
     def _catch_up(self, output: tuple[int, ...]) -> bool:
         """Move the matcher to the end of `output`, if the grammar allows it."""
@@ -98,9 +94,9 @@ class Guided(Builtin):
     def _is_text(self, token_id: int) -> bool:
         return token_id < self.setting.vocabulary.size and bool(self._text_bits[token_id >> 3] >> (token_id & 7) & 1)
 
-    def _nothing(self, why: str) -> tuple[Bits, None]:
+    def _nothing(self, why: str) -> Bits:
         self.why_empty = f"it leaves no token to choose: {why}"
-        return np.zeros_like(self._text_bits), None
+        return np.zeros_like(self._text_bits)
 
 
 class JsonSchema(Guided):
@@ -142,6 +138,27 @@ class AllowedTexts(Guided):
 
     class Params(StrictParams):
         texts: tuple[ConstraintText, ...] = Field(min_length=1, max_length=limits.MAX_ALLOWED_TEXTS)
+
+
+def _force(logits: Tensor, masks: dict[int, Forced]) -> None:
+    rows, ids = list(masks), [mask.spellings for mask in masks.values()]
+    width = logits.shape[1]
+    # A usual token that is no spelling, such as one of the request's stop tokens, is as good as banned.
+    usable = spread(logits, np.array([mask.usual in mask.spellings for mask in masks.values()]), ids)
+    usual = spread(logits, np.array([row * width + min(mask.usual, width - 1) for row, mask in masks.items()]), ids)
+    index = cells(logits, rows, ids)
+    outranked = usable & (index != usual) & (logits.take(usual) > -torch.inf)
+    keep_only(logits, rows, index, logits.take(index).masked_fill_(outranked, -torch.inf))
+
+
+def _restrict(logits: Tensor, masks: dict[int, Bits]) -> None:
+    width = logits.shape[1]
+    packed = np.zeros((len(masks), (width + 7) // 8), np.int32)
+    for line, bits in zip(packed, masks.values(), strict=True):
+        line[: len(bits)] = bits[: len(line)]
+    table = _byte_to_bias(logits.device)
+    bias = torch.embedding(table, torch.from_numpy(packed).to(logits.device)).flatten(1)  # [rows, vocab]: 0 or -inf
+    logits.index_add_(0, torch.tensor(list(masks), device=logits.device), bias[:, :width])
 
 
 def _bits(token_ids: Sequence[int], size: int) -> Bits:

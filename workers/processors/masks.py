@@ -9,7 +9,7 @@ from torch import Tensor
 
 from tandem.workers import limits
 from tandem.workers.processors.base import TokenId, Tokens
-from tandem.workers.processors.builtin import Builtin, Stage, StrictParams, as_ids, cells
+from tandem.workers.processors.builtin import Builtin, Stage, StrictParams, as_ids, cells, keep_only
 from tandem.workers.request import Count
 
 
@@ -27,9 +27,7 @@ class AllowedTokenIds(Builtin):
     @classmethod
     def apply(cls, instances: Sequence[Self], tokens: Sequence[Tokens], logits: Tensor, rows: Sequence[int]) -> None:
         index = cells(logits, rows, [each._ids for each in instances])
-        kept = logits[index]
-        logits.index_fill_(0, torch.tensor(rows, device=logits.device), -torch.inf)
-        logits[index] = kept
+        keep_only(logits, rows, index, logits.take(index))
 
 
 class MinTokens(Builtin):
@@ -49,7 +47,7 @@ class MinTokens(Builtin):
         if not short:
             return
         index = cells(logits, [rows[i] for i in short], [instances[i]._ends for i in short])
-        ends = logits[index]
-        logits[index] = -torch.inf
+        ends = logits.take(index)
+        logits.put_(index, torch.full_like(ends, -torch.inf))
         emptied = logits.amax(1) == -torch.inf
-        logits[index] = torch.where(emptied[index[0]], ends, -torch.inf)
+        logits.put_(index, torch.where(emptied[index // logits.shape[1]], ends, -torch.inf))

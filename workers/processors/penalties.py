@@ -28,8 +28,8 @@ class RepetitionPenalty(Builtin):
         ids = [each.history(seen) for each, seen in zip(instances, tokens, strict=True)]
         penalties = spread(logits, np.array([each.params.penalty for each in instances], np.float32), ids)
         index = cells(logits, rows, ids)
-        scores = logits[index]
-        logits[index] = torch.where(scores < 0, scores * penalties, scores / penalties)
+        scores = logits.take(index)
+        logits.put_(index, torch.where(scores < 0, scores * penalties, scores / penalties))
 
 
 class FrequencyPenalty(Builtin):
@@ -57,5 +57,4 @@ class PresencePenalty(Builtin):
     @classmethod
     def apply(cls, instances: Sequence[Self], tokens: Sequence[Tokens], logits: Tensor, rows: Sequence[int]) -> None:
         ids = [as_ids(list(set(seen.output))) for seen in tokens]
-        penalties = spread(logits, np.array([each.params.penalty for each in instances], np.float32), ids)
-        logits[cells(logits, rows, ids)] -= penalties
+        add(logits, rows, ids, [np.full(len(i), -each.params.penalty) for each, i in zip(instances, ids, strict=True)])

@@ -10,10 +10,9 @@ from collections.abc import Iterator
 from typing import Any
 
 from tandem.workers.errors import quote
+from tandem.workers.processors.formats import FORMAT_PATTERNS, NATIVE_FORMATS
 from tandem.workers.processors.one_of import as_any_of
 from tandem.workers.processors.strict_json import read_json
-
-ENFORCED_FORMATS = ("date", "date-time", "duration", "email", "hostname", "ipv4", "ipv6", "time", "uri", "uuid")
 
 # These replace whatever the client wrote under "x-guidance", where it could switch checks off.
 # One optional space after a comma or a colon is all the whitespace there is, so it cannot run on.
@@ -29,8 +28,6 @@ EXACT_INTEGERS = 2**53  # llguidance reads every number as a double
 _DATA = ("const", "enum", "default", "examples", "required", "dependentRequired")
 _BY_NAME = ("properties", "patternProperties", "definitions", "$defs", "dependencies", "dependentSchemas")
 _DRAFT_3 = ("divisibleBy", "disallow", "extends")
-_LEAP_YEAR = "[0-9]{2}(0[48]|[2468][048]|[13579][26])|([02468][048]|[13579][26])00"
-_REAL_DAY = f"^([0-9]{{4}}-(0[13-9]|1|02-([01]|2[0-8]))|({_LEAP_YEAR})-02-29)"
 _NEGATED_CLASS = re.compile(r"\\.|(\[\^)(?!\])(-?)", re.DOTALL)
 _NEEDS_U_ESCAPE = re.compile(r"\\u00[01]|\\u007f|\\x[01]")
 
@@ -56,8 +53,8 @@ def enforceable(text: str) -> dict[str, Any]:
                 del node["oneOf"]
     for node in nodes:
         _refuse_gaps(node, draft_3="draft-03" in str(root.get("$schema")))
-        _drop_annotations(node)
         _tighten(node)
+        _drop_annotations(node)
     return {**root, "x-guidance": options}
 
 
@@ -108,7 +105,7 @@ def _rounded_integers(value: Any) -> Iterator[int]:
 
 def _drop_annotations(node: dict[str, Any]) -> None:
     node.pop("x-guidance", None)
-    if isinstance(node.get("format"), str) and node["format"] not in ENFORCED_FORMATS:
+    if isinstance(node.get("format"), str) and node["format"] not in NATIVE_FORMATS:
         del node["format"]
     if node.get("uniqueItems") is False:
         del node["uniqueItems"]
@@ -120,8 +117,8 @@ def _tighten(node: dict[str, Any]) -> None:
         node["pattern"] = _NEGATED_CLASS.sub(
             lambda found: r"[^\x00" + (found[2] and r"\-") if found[1] else found[0], node["pattern"]
         )
-    if node.get("format") in ("date", "date-time") and isinstance(node.setdefault("allOf", []), list):
-        node["allOf"].append({"pattern": _REAL_DAY})
+    if (pattern := FORMAT_PATTERNS.get(str(node.get("format")))) and isinstance(node.setdefault("allOf", []), list):
+        node["allOf"].append({"pattern": pattern})
     # A bound that a double cannot hold is rounded inward. Those of a 64-bit integer are kept exactly as they are.
     for keys, inward in ((("minimum", "exclusiveMinimum"), 1), (("maximum", "exclusiveMaximum"), -1)):
         for key in keys:

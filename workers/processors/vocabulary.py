@@ -10,6 +10,8 @@ from tandem.workers.card import ModelCard
 
 _SPECIAL = b"\xff"  # llguidance's mark of a token that is no text; no UTF-8 holds this byte
 _LEAD_IN = "\x02"  # takes the space that SentencePiece puts before a text, and merges with nothing
+# Sets of tokens that a mask takes whole, where it can, without walking them: JSON's, and plain words.
+_SLICES = [*LLTokenizer.general_slices(), "[a-z]+", "[a-zA-Z0-9]+"]
 _FORCED_CHARS = 2048  # llguidance has all the forced text spelled again at every token; only its start is needed
 
 
@@ -61,7 +63,7 @@ class Vocabulary:
 
     @cached_property
     def for_grammars(self) -> LLTokenizer:
-        return LLTokenizer(_GrammarTokens(self, self._texts))  # type: ignore[arg-type]
+        return LLTokenizer(_GrammarTokens(self, self._texts), slices=_SLICES)  # type: ignore[arg-type]
 
     @cached_property
     def _texts(self) -> list[bytes]:
