@@ -1,0 +1,35 @@
+"""The programs that these tests drive. `tests/deploy/install-tools` installs them."""
+
+import os
+import shutil
+import subprocess
+import time
+from pathlib import Path
+
+import pytest
+
+CHECKOUT = Path(__file__).resolve().parents[2]
+PREFIX = Path(os.environ.get("DEPLOY_TOOLS", "/opt/tandem-test-tools"))
+
+
+def tool(name):
+    path = shutil.which(name, path=f"{PREFIX}/bin:{os.environ['PATH']}:/usr/sbin")
+    if path is None:
+        pytest.skip(f"{name} is not installed: run tests/deploy/install-tools")
+    return path
+
+
+def run(*command, **options):
+    """The command's output. A failure shows all that it printed."""
+    done = subprocess.run([str(word) for word in command], capture_output=True, text=True, **options)
+    assert done.returncode == 0, f"{command[-12:]} exited with {done.returncode}:\n{done.stdout}{done.stderr}"
+    return done.stdout
+
+
+def wait_until(condition, what, seconds, explain=str):
+    """The first true value of `condition`. `explain` gives the logs for a failure."""
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, f"{what} did not happen in {seconds} s\n{explain()}"
+        time.sleep(0.5)
+    return value
