@@ -62,6 +62,9 @@ def _load_on_cpu(
     packer = Packer(host(), team_of(threads), int8=int8)
     if llama := Llama.read(architecture):
         return FusedLlama(llama, weights, packer, max_context)
-    from tandem.workers.models.cpu.stock import load_stock
+    # Imported late: transformers' modelling code takes seconds.
+    from tandem.workers.models.cpu.backend import CpuBackend
+    from tandem.workers.models.stock import StockModel, load_module
 
-    return load_stock(weights.name, folder, architecture, packer, max_context)
+    module = load_module(weights.name, folder, architecture, weights.dtype)
+    return StockModel(weights.name, module, CpuBackend(module, packer), max_context)

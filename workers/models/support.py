@@ -1,12 +1,15 @@
-"""Read a model's configuration, and refuse by name what no path computes exactly."""
+"""What every path refuses: models that it cannot compute exactly, and batches that reach out of bounds."""
 
 from __future__ import annotations
 
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from tandem.workers.card import CONTEXT_KEYS, FALLBACK_CONTEXT
 from tandem.workers.errors import StartupError, quote
+from tandem.workers.models.base import BLOCK_SIZE, Batch
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig
@@ -32,6 +35,22 @@ def context_of(config: PreTrainedConfig) -> int:
     return next(filter(None, sizes), FALLBACK_CONTEXT)
 
 
+def check_batch(batch: Batch, vocab_size: int, max_context: int, blocks: int) -> None:
+    """Kernels check no bounds, so an index that is out of range must stop here."""
+    reach = min(max_context, batch.block_tables.shape[1] * BLOCK_SIZE)
+    for name, values, limit in (
+        ("token id", batch.token_ids, vocab_size),
+        ("position", batch.positions, reach),
+        ("block", batch.block_tables, blocks),
+        ("logit row", batch.logit_rows, len(batch.token_ids)),
+    ):
+        if values.dtype != np.int32 or not values.flags.c_contiguous:
+            raise ValueError(f"each {name} must be an int32 of a contiguous array")
+        if values.size and values.view(np.uint32).max() >= limit:
+            culprit = values.min() if values.min() < 0 else values.max()
+            raise ValueError(f"{name} {culprit} is outside 0 to {limit - 1}")
+
+
 def refusal(name: str, config: PreTrainedConfig, reason: str) -> StartupError:
     return StartupError(f"model {quote(name)} ({config.model_type}) is not supported: {reason}; see docs/models.md")
 
@@ -49,6 +68,11 @@ def _obstacle(config: PreTrainedConfig) -> str | None:
     for kind in getattr(text, "layer_types", None) or ():
         if kind not in ATTENTION_LAYERS:
             return f"it has layers of type {quote(kind)}, and only full or sliding attention can be paged"
+    heads, kv_heads = getattr(text, "num_attention_heads", None), getattr(text, "num_key_value_heads", None)
+    if isinstance(heads, int) and isinstance(kv_heads, int) and heads % kv_heads:
+        return f"its {heads} heads cannot share {kv_heads} key-value heads equally"
+    if getattr(text, "attention_chunk_size", None):
+        return "it has chunked attention"
     rope: dict[str, Any] = getattr(text, "rope_parameters", None) or {}
     for parameters in (rope, *(value for value in rope.values() if isinstance(value, dict))):
         if parameters.get("rope_type") in LENGTH_DEPENDENT_SCALINGS:

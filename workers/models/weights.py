@@ -19,6 +19,7 @@ class Weights:
         self.name = name
         self.parameters = 0
         self.stored_bytes = 0
+        self._types: set[str] = set()
         self._files: dict[str, Path] = {}
         try:
             for path in _shards(folder):
@@ -26,11 +27,18 @@ class Weights:
                     for key in file.keys():  # noqa: SIM118 (it is no dict)
                         self._files[key] = path
                         stored = file.get_slice(key)
+                        self._types.add(stored.get_dtype())
                         count = math.prod(stored.get_shape())
                         self.parameters += count
                         self.stored_bytes += count * FLOAT_BYTES.get(stored.get_dtype(), 1)
         except (SafetensorError, OSError, ValueError, KeyError) as error:
             raise StartupError(f"model {quote(name)} has damaged weights ({error}): download it again") from None
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """A type that holds every stored weight exactly. config.json's word for it may be wrong."""
+        floats = self._types & FLOAT_BYTES.keys()
+        return torch.bfloat16 if floats == {"BF16"} else torch.float16 if floats == {"F16"} else torch.float32
 
     def __contains__(self, key: str) -> bool:
         return key in self._files

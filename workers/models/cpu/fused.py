@@ -11,10 +11,11 @@ from tandem.workers.models.cpu.attention import rotate
 from tandem.workers.models.cpu.formats import GROUP
 from tandem.workers.models.cpu.matrix import Matrix, Packer, pad_rows
 from tandem.workers.models.cpu.memory import round_up, zeros
-from tandem.workers.models.cpu.pool import Attention, Pool, check_batch
+from tandem.workers.models.cpu.pool import Attention, Pool
 from tandem.workers.models.cpu.program import Program
 from tandem.workers.models.cpu.rowwise import arrange, gate, gather, normalize
 from tandem.workers.models.llama import Llama
+from tandem.workers.models.support import check_batch
 from tandem.workers.models.weights import Weights
 
 

@@ -1,7 +1,7 @@
 """The matrix product, y = x @ W.T, for one row or hundreds.
 
-With float weights each output is one chain of multiply-adds in order of depth. With int8 weights it is one such chain
-over the groups' exact integer sums. Tiles, chunks and threads decide when a link is added, never in what order.
+With float weights an output is the sum, in order, of one chain of multiply-adds per chunk of depth. With int8 weights
+it is one chain over the groups' exact integer sums. Tiles and threads decide when a term is added, never in what order.
 """
 
 from __future__ import annotations
@@ -88,8 +88,7 @@ def _wide_rows(f: Function) -> int:
 def _float_pass(f: Function, tile: Tile, rows: int, first: Value, vectors: int) -> None:
     lanes, form = f.chip.lanes, tile.weights.form
     vector_bytes = lanes * form.column_bytes
-    places = [[tile.sums + first * lanes + (r * f.chip.panel + v * lanes) for v in range(vectors)] for r in range(rows)]
-    sums = [[Variable(place.load(lanes)) for place in row] for row in places]
+    sums = [[Variable(f.floats(0, lanes)) for _ in range(vectors)] for _ in range(rows)]
     with f.loop(0, tile.groups * form.group_turns) as turn:
         _fetch(tile, vectors * vector_bytes)
         for plane in range(PLANES):
@@ -100,8 +99,9 @@ def _float_pass(f: Function, tile: Tile, rows: int, first: Value, vectors: int) 
                 for total, column in zip(sums[row], columns, strict=True):
                     total.set(f.fma(value, column, total.get()))
     for row in range(rows):
-        for place, total in zip(places[row], sums[row], strict=True):
-            place.store(total.get())
+        for v, total in enumerate(sums[row]):
+            place = tile.sums + first * lanes + (row * f.chip.panel + v * lanes)
+            place.store(place.load(lanes) + total.get())
 
 
 def _integer_pass(f: Function, tile: Tile, rows: int, first: Value, vectors: int) -> None:

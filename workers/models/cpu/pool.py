@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from tandem.workers.models.base import BLOCK_SIZE, Batch
+from tandem.workers.models.base import Batch
 from tandem.workers.models.cpu.attention import SCORES_PER_BLOCK, TILE_QUERIES, attend, page_floats, remember
 from tandem.workers.models.cpu.memory import zeros
 from tandem.workers.models.cpu.program import Argument, Program
@@ -83,19 +83,3 @@ class Pool:
             "splits": splits,
             "span_head_splits": span_heads * splits,
         }
-
-
-def check_batch(batch: Batch, vocab_size: int, max_context: int, blocks: int) -> None:
-    """Kernels check no bounds, so an index that is out of range must stop here."""
-    reach = min(max_context, batch.block_tables.shape[1] * BLOCK_SIZE)
-    for name, values, limit in (
-        ("token id", batch.token_ids, vocab_size),
-        ("position", batch.positions, reach),
-        ("block", batch.block_tables, blocks),
-        ("logit row", batch.logit_rows, len(batch.token_ids)),
-    ):
-        if values.dtype != np.int32 or not values.flags.c_contiguous:
-            raise ValueError(f"each {name} must be an int32 of a contiguous array")
-        if values.size and values.view(np.uint32).max() >= limit:
-            culprit = values.min() if values.min() < 0 else values.max()
-            raise ValueError(f"{name} {culprit} is outside 0 to {limit - 1}")

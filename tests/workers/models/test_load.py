@@ -1,0 +1,141 @@
+import json
+import shutil
+import subprocess
+import sys
+
+import psutil
+import pytest
+from safetensors.torch import load_file, save_file
+
+from tandem.workers.config import EngineConfig
+from tandem.workers.errors import StartupError
+from tandem.workers.models import load
+from tandem.workers.models.base import Batch, Span
+from tandem.workers.models.cpu.fused import FusedLlama
+from tandem.workers.models.load import load_model
+from tests.workers.models import zoo
+
+CPU = EngineConfig(device="cpu")
+
+
+@pytest.fixture
+def copy_of(folder_of, tmp_path):
+    def copy(name, **changes):
+        folder = shutil.copytree(folder_of(name), tmp_path / "copy")
+        (folder / "config.json").write_text(json.dumps(json.loads((folder / "config.json").read_text()) | changes))
+        return folder
+
+    return copy
+
+
+def assert_refused(folder, cause):
+    with pytest.raises(StartupError, match=cause) as caught:
+        load_model(str(folder), CPU)
+    assert "\n" not in str(caught.value)
+
+
+def test_the_llama_family_takes_the_fused_path(folder_of):
+    assert all(isinstance(load_model(str(folder_of(name)), CPU), FusedLlama) for name in zoo.LLAMAS)
+
+
+def test_the_fused_path_imports_no_modelling_code(folder_of):
+    script = (
+        "import sys; from tandem.workers.config import EngineConfig; from tandem.workers.models.load import load_model;"
+        "load_model(sys.argv[1], EngineConfig(device='cpu', threads=2));"
+        "sys.exit('transformers.modeling_utils' in sys.modules)"
+    )
+    subprocess.run([sys.executable, "-c", script, folder_of("llama yarn")], check=True)
+
+
+def test_a_draft_is_rounded_as_a_quantized_target_is(folder_of):
+    name, tokens = str(folder_of("llama")), zoo.some_tokens(20)
+    draft = zoo.logits_of(load_model(name, CPU, draft=True), tokens)
+    assert zoo.same_bits(draft, zoo.logits_of(load_model(name, EngineConfig(device="cpu", quantize="int8")), tokens))
+    assert not zoo.same_bits(draft, zoo.logits_of(load_model(name, CPU), tokens))
+
+
+@pytest.mark.parametrize(("asked", "given"), [(None, zoo.CONTEXT), (4, 4), (10**6, zoo.CONTEXT)])
+@pytest.mark.parametrize("name", ["llama", "gpt2"])
+def test_the_context_is_the_shorter_of_the_models_and_the_one_asked_for(folder_of, name, asked, given):
+    assert load_model(str(folder_of(name)), EngineConfig(device="cpu", max_context=asked)).max_context == given
+
+
+def test_a_pool_takes_memory_only_where_it_is_written(folder_of):
+    model = load_model(str(folder_of("llama")), CPU)
+    before, blocks = psutil.Process().memory_info().rss, 2**30 // model.block_bytes
+    model.allocate(blocks)
+    model.forward(Batch.pack([Span([1, 2], 0, [blocks - 1], 1)]))
+    assert model.pool.data.nbytes == blocks * model.block_bytes
+    assert psutil.Process().memory_info().rss - before < 2**26
+
+
+@pytest.mark.parametrize("name", ["llama", "gpt2"])
+@pytest.mark.parametrize(
+    ("span", "cause"),
+    [
+        (Span([zoo.VOCAB], 0, [0], 1), f"token id {zoo.VOCAB} is outside"),
+        (Span([-1], 0, [0], 1), "token id -1 is outside"),
+        (Span([1], 16, [0], 1), "position 16 is outside"),
+        (Span([1], zoo.CONTEXT, [0] * 40, 1), f"position {zoo.CONTEXT} is outside"),
+        (Span([1], 0, [2], 1), "block 2 is outside"),
+        (Span([1], 0, [0], 2), "logit row -1 is outside"),
+    ],
+)
+def test_a_batch_that_reaches_out_of_bounds_never_reaches_a_kernel(folder_of, name, span, cause):
+    model = load_model(str(folder_of(name)), CPU)
+    model.allocate(2)
+    with pytest.raises(ValueError, match=cause):
+        model.forward(Batch.pack([span]))
+
+
+@pytest.mark.parametrize(
+    ("name", "changes", "cause"),
+    [
+        ("llama", zoo.rope("dynamic", factor=2.0), "rotary scaling 'dynamic' changes with the length"),
+        ("llama", {"quantization_config": {"quant_method": "awq"}}, "checkpoint is quantized"),
+        ("llama", {"model_type": "nonesuch"}, "cannot be read.*nonesuch"),
+        ("llama", {"model_type": "t5", "is_encoder_decoder": True}, "encoder-decoder"),
+        ("llama", {"num_hidden_layers": 3}, "lacks the tensor model.layers.2"),
+        ("llama", {"intermediate_size": 300}, r"shape \(301, 72\), but config.json implies \(300, 72\)"),
+        ("llama", {"num_key_value_heads": 4}, "6 heads cannot share 4"),
+        ("gpt2", {"n_layer": 3}, "lacks the tensor transformer.h.2"),
+        ("gemma2", {"use_bidirectional_attention": True}, "not causal"),
+        ("qwen2", {"layer_types": ["linear_attention", "full_attention"]}, "layers of type 'linear_attention'"),
+    ],
+)
+def test_a_configuration_that_cannot_be_followed_is_refused_in_one_line(copy_of, name, changes, cause):
+    assert_refused(copy_of(name, **changes), cause)
+
+
+@pytest.mark.parametrize(
+    ("kind", "cause"), [("rwkv", "recurrent"), ("bloom", "attention interface"), ("bert", "not causal")]
+)
+def test_an_architecture_that_cannot_be_paged_is_refused_by_name(tmp_path, kind, cause):
+    assert_refused(zoo.write_model(tmp_path, kind, {}), rf"\({kind}\) is not supported: .*{cause}")
+
+
+def test_a_model_that_ignores_its_positions_is_found_out(folder_of, monkeypatch):
+    from transformers import GPT2Model
+
+    forward = GPT2Model.forward
+    monkeypatch.setattr(GPT2Model, "forward", lambda *args, position_ids, **kwargs: forward(*args, **kwargs))
+    assert_refused(folder_of("gpt2"), "depend on more than")
+
+
+def test_a_cut_off_checkpoint_is_refused(copy_of):
+    file = copy_of("llama") / "model.safetensors"
+    file.write_bytes(file.read_bytes()[:-100])
+    assert_refused(file.parent, "damaged weights")
+
+
+def test_integer_weights_are_refused(copy_of):
+    file = copy_of("llama") / "model.safetensors"
+    save_file({key: tensor.char() for key, tensor in load_file(file).items()}, file)
+    assert_refused(file.parent, "unquantized checkpoint")
+
+
+def test_a_model_that_does_not_fit_in_memory_is_refused_before_it_loads(folder_of, monkeypatch):
+    size = (folder_of("llama") / "model.safetensors").stat().st_size
+    monkeypatch.setattr(load, "free_ram", lambda: size * 3 // 4)
+    assert_refused(folder_of("llama"), "GB is free.*--quantize int8")
+    assert load_model(str(folder_of("llama")), EngineConfig(device="cpu", quantize="int8")).vocab_size == zoo.VOCAB

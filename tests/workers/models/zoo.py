@@ -1,0 +1,102 @@
+"""Tiny random models of many architectures, and transformers' own float32 logits for them."""
+
+from dataclasses import replace
+
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from tandem.workers.models.base import BLOCK_SIZE, Batch, Span
+from tandem.workers.models.cpu.backend import CpuBackend
+from tandem.workers.models.cpu.chip import host
+from tandem.workers.models.cpu.fused import FusedLlama
+from tandem.workers.models.cpu.matrix import Packer
+from tandem.workers.models.cpu.team import team_of
+from tandem.workers.models.llama import Llama
+from tandem.workers.models.stock import StockModel, load_module
+from tandem.workers.models.support import read_config
+from tandem.workers.models.weights import Weights
+
+VOCAB, CONTEXT = 211, 512
+# No size is a multiple of a vector, a panel or a group.
+SIZES = {
+    "vocab_size": VOCAB,
+    "hidden_size": 72,
+    "intermediate_size": 301,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 6,
+    "num_key_value_heads": 2,
+    "head_dim": 12,
+    "max_position_embeddings": CONTEXT,
+    "pad_token_id": 0,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+}
+EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2, "intermediate_size": 45}
+
+
+def rope(kind, **settings):
+    return {"rope_parameters": {"rope_type": kind, "rope_theta": 500.0, **settings}}
+
+
+SHORT = {"factor": 8.0, "original_max_position_embeddings": 64}
+LLAMAS = {
+    "llama": ("llama", {"tie_word_embeddings": True}),
+    "llama with biases": ("llama", {"attention_bias": True, "mlp_bias": True, "num_key_value_heads": 6}),
+    "llama linear": ("llama", rope("linear", factor=4.0)),
+    "llama llama3": ("llama", rope("llama3", low_freq_factor=1.0, high_freq_factor=4.0, **SHORT)),
+    "llama yarn": ("llama", rope("yarn", **SHORT)),
+    "mistral": ("mistral", {"sliding_window": 19}),
+    "qwen2": ("qwen2", {"use_sliding_window": True, "sliding_window": 7, "max_window_layers": 1}),
+    "qwen3": ("qwen3", {"head_dim": 64, "num_key_value_heads": 1}),
+}
+OTHERS = {
+    "llama with gelu": ("llama", {"hidden_act": "gelu"}),
+    "gemma2": ("gemma2", {"sliding_window": 11, "attn_logit_softcapping": 2.0, "query_pre_attn_scalar": 9}),
+    "gpt2": ("gpt2", {"scale_attn_by_inverse_layer_idx": True, "num_key_value_heads": None, "head_dim": None}),
+    "mixtral": ("mixtral", EXPERTS),
+    "phimoe": ("phimoe", {"sliding_window": 13, **EXPERTS}),  # its window is in the mask alone
+    "gpt_oss": ("gpt_oss", {"sliding_window": 9, **EXPERTS, **rope("default")}),  # attention sinks
+}
+
+
+def write_model(folder, kind, settings, dtype=torch.bfloat16, **saving):
+    config = AutoConfig.for_model(kind, **{k: v for k, v in (SIZES | settings).items() if v is not None})
+    model, generator = AutoModelForCausalLM.from_config(config), torch.Generator().manual_seed(0)
+    for weight in model.parameters():  # transformers' own start is too faint for a fault in attention to show
+        noise = torch.randn(weight.shape, generator=generator)
+        weight.data = weight.data + 0.2 * noise if weight.dim() == 1 else 0.15 * noise
+    model.to(dtype).save_pretrained(folder, **saving)
+    return folder
+
+
+def own_logits(folder, tokens):
+    model = AutoModelForCausalLM.from_pretrained(
+        folder, dtype=torch.float32, attn_implementation="eager", experts_implementation="eager"
+    )
+    with torch.no_grad():
+        return model(torch.tensor([tokens])).logits[0]
+
+
+def load(folder, path, *, threads=1, int8=False, **chip):
+    """A model on the path that is named, whichever load_model would choose."""
+    config, weights = read_config("tiny", folder), Weights("tiny", folder)
+    packer = Packer(replace(host(), **chip), team_of(threads), int8=int8)
+    if path == "fused":
+        return FusedLlama(Llama.read(config), weights, packer, CONTEXT)
+    module = load_module("tiny", folder, config, weights.dtype)
+    return StockModel("tiny", module, CpuBackend(module, packer), CONTEXT)
+
+
+def some_tokens(count, seed=0):
+    return torch.randint(VOCAB, (count,), generator=torch.Generator().manual_seed(seed)).tolist()
+
+
+def logits_of(model, tokens):
+    """Every position's logits, from one pass over a fresh pool."""
+    blocks = -(-len(tokens) // BLOCK_SIZE)
+    model.allocate(blocks)
+    return model.forward(Batch.pack([Span(tokens, 0, range(blocks), len(tokens))]))
+
+
+def same_bits(a, b):
+    return a.shape == b.shape and torch.equal(a.view(torch.int32), b.view(torch.int32))
