@@ -13,7 +13,9 @@ from ray.experimental import internal_kv
 
 from tandem.workers.errors import StartupError, quote
 
-ROUTER = "router"
+log = logging.getLogger(__name__)
+
+ROUTER_PREFIX = "router-"
 WORKER_PREFIX = "worker-"
 HEAD_NODE = "node:__internal_head__"
 _SUBJECTS = ("settings", "placement", "processors")
@@ -27,6 +29,8 @@ class Deployment:
         self._agreed: dict[str, dict[str, Any]] = {}
 
     def connect(self, address: str) -> None:
+        # Ray prints a paragraph for each process that dies. The router says the same in a line.
+        ray._private.worker.print_to_stdstream = lambda data, ignore_prefix: log.debug("Ray: %s", *data["lines"][:1])
         try:
             ray.init(address=address, namespace=self.namespace, log_to_driver=False, logging_level=logging.ERROR)
         except Exception as error:  # Ray raises built-in types and its own
@@ -69,7 +73,7 @@ class Deployment:
         self._forget()
         stopped: set[str] = set()
         while names := ray.util.list_named_actors():
-            for name in sorted(names, key=lambda name: name != ROUTER):
+            for name in sorted(names, key=lambda name: not name.startswith(ROUTER_PREFIX)):
                 if actor := find_actor(name):
                     ray.kill(actor)
             stopped.update(names)

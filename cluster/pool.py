@@ -17,6 +17,7 @@ from tandem.cluster.tasks import in_thread
 from tandem.cluster.worker import Worker
 from tandem.cluster.worker_link import Superseded, WorkerLink
 
+ADOPTION_SECONDS = 0.5
 LONGEST_BACKOFF = 60.0
 
 
@@ -36,6 +37,7 @@ class Pool:
     def __init__(self, plan: Plan, traffic: Traffic) -> None:
         self.links: list[WorkerLink] = []
         self.registry: dict[str, str] | None = None  # the gateways', which workers must match
+        self.adopted = asyncio.Event()
         self.lost = 0
         self.start_failure = ""
         self._plan = plan
@@ -51,6 +53,11 @@ class Pool:
         for name, actor in await in_thread(_find_workers):
             self._watch(WorkerLink(name, actor, self._plan, adopted=True))
         self._scaler = Scaler(self._plan, len(self.links))
+        # Every request is about to come back at once, and they should not all go to the first worker that answers.
+        deadline = time.monotonic() + ADOPTION_SECONDS
+        while time.monotonic() < deadline and not all(link.has_reported for link in self.links):
+            await asyncio.sleep(0.01)
+        self.adopted.set()
 
     async def tend(self, queued_choices: int) -> None:
         """Bring the workers to the number that the load calls for."""

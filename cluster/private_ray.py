@@ -1,6 +1,6 @@
 """A Ray of one's own, which listens on loopback and talks to no one.
 
-A keeper process holds it, in a session of its own. So a Ctrl-C does not reach Ray while streams are finishing, Ray
+A keeper process holds it, in a process group of its own. So a Ctrl-C does not reach Ray while streams are finishing, Ray
 never forks the server, and however the server ends, the keeper sees its pipe close and leaves nothing behind.
 """
 
@@ -39,6 +39,9 @@ _QUIET = {
     "RAY_object_manager_timer_freq_ms": "2000",
     "RAY_local_fs_monitor_interval_ms": "10000",
     "RAY_kill_idle_workers_interval_ms": "5000",
+    "REPORTER_UPDATE_INTERVAL_MS": "3600000",
+    "SCAN_EVENT_DIR_INTERVAL_SECONDS": "3600",
+    "RAY_enable_pipe_based_agent_to_parent_health_check": "1",
     "RAY_memory_monitor_refresh_ms": "0",
     "RAY_health_check_failure_threshold": "1000000",  # a node cannot lose the network to itself, only be busy
 }
@@ -70,7 +73,7 @@ class PrivateRay:
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=log,
-                start_new_session=True,
+                process_group=0,
             )
 
     def address(self) -> str:
@@ -125,6 +128,10 @@ def _keep(folder: str, resources: dict[str, Any]) -> None:
 def _start(folder: str, resources: dict[str, Any]) -> str:
     import ray
 
+    # `ray.init` has no switch for the autoscaler, the log relay or the usage reporter. Each is a Python process that
+    # delays the start by a second and then polls for ever.
+    for unneeded in ("start_monitor", "start_log_monitor", "start_api_server"):
+        setattr(ray._private.node.Node, unneeded, lambda *_, **__: None)
     context = ray.init(
         address="local",
         include_dashboard=False,
@@ -133,9 +140,6 @@ def _start(folder: str, resources: dict[str, Any]) -> str:
         _temp_dir=folder,
         **resources,
     )
-    node = ray._private.worker._global_node
-    for stop_unneeded in (node.kill_dashboard, node.kill_monitor, node.kill_log_monitor):
-        stop_unneeded(check_alive=False)
     return str(context.address_info["gcs_address"])
 
 

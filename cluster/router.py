@@ -55,6 +55,7 @@ class Router:
 
     async def expect(self, registry: dict[str, str]) -> None:
         """The fingerprints of the processors that workers must have. None gets a request before this call."""
+        await self._pool.adopted.wait()
         self._pool.registry = registry
         for link in self._pool.links:
             self._pool.judge(link)

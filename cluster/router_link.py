@@ -9,13 +9,13 @@ from collections.abc import Callable
 from typing import Any, NoReturn
 
 import ray
-from ray.exceptions import RayError
+from ray.exceptions import ActorUnavailableError, RayError
 
 from tandem.cluster.courier import Courier
-from tandem.cluster.deployment import HEAD_NODE, ROUTER, Deployment
+from tandem.cluster.deployment import Deployment
 from tandem.cluster.messages import Cause, Mail, Orders, Overview, Parcel, Plan, Ticket
-from tandem.cluster.router import Router
 from tandem.cluster.stream import Stream
+from tandem.cluster.succession import Succession
 from tandem.cluster.tasks import Silence, in_thread, race
 from tandem.workers.errors import Overloaded, RequestError, StartupError, TandemError, Unavailable
 
@@ -24,6 +24,7 @@ log = logging.getLogger(__name__)
 HEAD_PATIENCE = 15.0  # seconds for Ray's head to answer, unless the heartbeat timeout is longer
 START_PATIENCE = 60.0  # seconds for a new router's process to come up
 MOST_FAILED_STARTS = 5
+STANDBY_DELAY = 0.5  # seconds in which streams that have just been recovered have the head's cores
 
 
 class Stopped(TandemError):
@@ -42,6 +43,8 @@ class RouterLink:
         self.routers_lost = 0
         self._deployment = deployment
         self._registry: asyncio.Future[dict[str, str]] = asyncio.get_running_loop().create_future()
+        self._succession = Succession(plan)
+        self._has_served = asyncio.Event()
         self._router: Any = None
         self._session = ""
         self._attached = asyncio.Event()
@@ -72,7 +75,7 @@ class RouterLink:
         """Relay until the deployment is stopped or Ray's head is lost."""
         failed_starts = 0
         while True:
-            self._router = await self._ask_head(self._find_router)
+            self._router = await self._ask_head(self._succession.current)
             self._session = ""
             reason = await self._talk()
             failed_starts = 0 if self._session else failed_starts + 1
@@ -104,19 +107,6 @@ class RouterLink:
                 return answer.result()
         raise Unavailable(f"Ray's head is lost: no answer in {time.monotonic() - began:.0f} s")
 
-    def _find_router(self) -> Any:
-        # Losing the head ends the deployment anyway, so a router there adds no way to fail. A gateway's node comes
-        # and goes.
-        options = ray.remote(Router).options(
-            name=ROUTER,
-            lifetime="detached",
-            get_if_exists=True,
-            num_cpus=0,
-            resources={HEAD_NODE: 0.001},
-            enable_task_events=False,
-        )
-        return options.remote(self.plan)
-
     async def _talk(self) -> str:
         """One session with one router. Returns why it ended."""
         self._silence.reset()
@@ -125,9 +115,13 @@ class RouterLink:
         except _SessionOver:
             return "it has not heard from this gateway for too long"
         except RayError as error:
+            if isinstance(error, ActorUnavailableError):  # dead, or just out of reach: the next call will tell
+                await asyncio.sleep(0.05 if self._session else 1)
+            else:
+                self._succession.bury(self._router)
             last_line = str(error).strip().splitlines()[-1][:200]
             return "its process ended" if self._session else last_line
-        # Before it is killed, so that a gateway which is itself cut off does not wait for good.
+        self._succession.bury(self._router)
         await self._ask_head(ray.kill, self._router)
         return f"it has been silent for {self._patience():g} s"
 
@@ -142,7 +136,13 @@ class RouterLink:
         self._session = session
         self._silence.reset()
         self._attached.set()
-        await race(self._listen(), self._order())
+        await race(self._listen(), self._order(), self._keep_standby())
+
+    async def _keep_standby(self) -> None:
+        await self._has_served.wait()  # until then the cores are better spent on loading
+        await asyncio.sleep(STANDBY_DELAY)
+        await self._ask_head(self._succession.prepare_standby)
+        await asyncio.Future()
 
     async def _order(self) -> NoReturn:
         await self._router.expect.remote(await asyncio.shield(self._registry))
@@ -186,4 +186,5 @@ class RouterLink:
     def _set_serving(self, serving: bool) -> None:
         if serving != self.serving:
             self.serving = serving
+            self._has_served.set()
             self.on_change()

@@ -46,8 +46,8 @@ async def _serve(settings: Settings) -> None:
     with listen(settings.host, settings.http_port, "--http-port") as listener, contextlib.ExitStack() as stack:
         private = None
         if not settings.address:
-            # Ray starts one process per CPU ahead of need: here one for each actor, and one for the first to die.
-            private = PrivateRay(num_cpus=(settings.workers or 1) + 2)
+            # Ray starts one process per CPU ahead of need: here one for the router, and one for each worker.
+            private = PrivateRay(num_cpus=(settings.workers or 1) + 1)
             stack.callback(private.stop)
             os.environ.update(private.environment)
         await _Server(settings, private, signals, tls, listener).run()

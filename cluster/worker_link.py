@@ -29,6 +29,7 @@ class WorkerLink(Seat):
         super().__init__(worker_id, plan.max_sequences)
         self.actor = actor
         self.adopted = adopted
+        self.has_reported = False
         self.has_served = False
         self.faulted = False  # it has said itself what is wrong
         self.identity = Identity()
@@ -77,7 +78,7 @@ class WorkerLink(Seat):
             if report is None:
                 raise Superseded
             self._silence.reset()
-            self.vitals = report.vitals
+            self.has_reported, self.vitals = True, report.vitals
             if report.registry is not None:
                 self.registry = report.registry
             listener.on_report(self, report)
@@ -90,7 +91,7 @@ def _cause(error: RayError) -> str:
     text = str(error)
     if "running low on memory" in text:
         return "Ray ended it because its node ran out of memory"
-    if "node" in text and ("has died" in text or "was terminated" in text):
+    if "node has died" in text or "node was terminated" in text:
         return "its node was lost"
     if cause := getattr(error, "cause", None):
         return " ".join(f"it raised {type(cause).__name__}: {cause}".split())[:300]

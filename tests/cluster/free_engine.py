@@ -12,6 +12,7 @@ from tandem.workers.errors import InvalidRequest, StartupError
 from tandem.workers.protocol import EngineStats, Failed, Finished, FinishReason, Job, Logprob, Origin, Piece
 
 EXIT, HANG, RAISE, REFUSE = 1, 2, 3, 4
+LONGEST_STEP = 0.2
 NAME = "tests.cluster.free_engine:FreeEngine"
 
 
@@ -70,7 +71,8 @@ class FreeEngine:
             if not cursors:
                 del self.jobs[job_id]
         if not outputs:
-            time.sleep(0.005)
+            due = min((cursor.due for cursors in self.jobs.values() for cursor in cursors), default=now)
+            time.sleep(min(max(due - now, 0.001), LONGEST_STEP))
         return outputs
 
     def advance(self, cursor, now):
@@ -89,7 +91,8 @@ class FreeEngine:
         return Piece(*fields) if cursor.place < job.max_tokens else Finished(*fields, reason=FinishReason.LENGTH)
 
     def stats(self):
-        return EngineStats(self.device, self.memory, used_blocks=len(self.jobs), total_blocks=100_000)
+        registry = {"stray": "1"} if "FREE_ENGINE_STRAY_PLUGIN" in os.environ else {}
+        return EngineStats(self.device, self.memory, len(self.jobs), total_blocks=100_000, registry=registry)
 
 
 class ForgetfulEngine(FreeEngine):

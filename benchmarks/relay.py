@@ -1,0 +1,163 @@
+"""What the gateway, the router and Ray cost, measured with an engine that costs nothing.
+
+    python -m benchmarks.relay [latency] [overhead] [throughput] [memory]
+
+The client runs on the same machine, so it takes its share of the cores. CPU time is read from Linux's /proc.
+"""
+
+import argparse
+import asyncio
+import statistics
+import tempfile
+import time
+from collections import Counter
+from pathlib import Path
+
+import grpc
+import psutil
+
+from tandem.cluster import wire
+from tandem.protos import inference_pb2 as pb
+from tandem.protos.inference_pb2_grpc import InferenceStub
+from tests.cluster import free_engine
+from tests.cluster.servers import Server
+
+STREAMS = 1000
+REQUESTS = 20_000
+
+
+def paced(tokens: int, seconds_apart: float = 0.0) -> pb.GenerateRequest:
+    return pb.GenerateRequest(prompt="the quick red fox", max_tokens=tokens, presence_penalty=seconds_apart)
+
+
+class Meter:
+    """CPU time and memory of a server's processes, by their part in it."""
+
+    def __init__(self, server: Server) -> None:
+        status = server.status()
+        parts = {server.process.pid: "gateway", status.router_pid: "router", status.workers[0].pid: "worker"}
+        self._parts = {process: parts.get(process.pid, "the rest") for process in server.processes()}
+        self._before, self._began = self._cpu(), time.monotonic()
+
+    def lap(self) -> tuple[float, dict[str, float]]:
+        """Seconds since the last lap, on the clock and on a core."""
+        before, began = self._before, self._began
+        self._before, self._began = self._cpu(), time.monotonic()
+        spent: Counter[str] = Counter()
+        for (part, thread), seconds in self._before.items():
+            spent[part] += seconds - before.get((part, thread), 0.0)
+        return self._began - began, dict(sorted(spent.items()))
+
+    def megabytes(self) -> dict[str, float]:
+        return {part: process.memory_info().rss / 2**20 for process, part in self._parts.items() if part != "the rest"}
+
+    def _cpu(self) -> dict[tuple[str, Path], float]:
+        seconds = {}
+        for process, part in self._parts.items():
+            for thread in Path(f"/proc/{process.pid}/task").iterdir():
+                try:
+                    seconds[part, thread] = int((thread / "schedstat").read_text().split()[0]) / 1e9
+                except OSError:  # the thread has just ended
+                    continue
+        return seconds
+
+
+def _listed(values: dict[str, float], scale: float, form: str) -> str:
+    return ", ".join(f"{part} {form.format(value * scale)}" for part, value in values.items())
+
+
+async def latency(stub: InferenceStub, meter: Meter) -> None:
+    waits = []
+    for _ in range(200):
+        await asyncio.sleep(0.02)
+        began = time.perf_counter()
+        call = stub.GenerateStream(paced(1))
+        await call.read()
+        waits.append(1000 * (time.perf_counter() - began))
+        await call.read()
+    p99 = statistics.quantiles(waits, n=100)[98]
+    print(f"first token of an idle server: median {statistics.median(waits):.1f} ms, p99 {p99:.1f} ms")
+
+
+async def overhead(stub: InferenceStub, meter: Meter) -> None:
+    meter.lap()
+    await asyncio.sleep(10)
+    seconds, cpu = meter.lap()
+    print(f"idle: {100 * sum(cpu.values()) / seconds:.1f}% of a core ({_listed(cpu, 100 / seconds, '{:.1f}%')})")
+    async for _ in stub.GenerateStream(paced(50, 0.2)):
+        pass
+    seconds, cpu = meter.lap()
+    share = f"{100 * sum(cpu.values()) / seconds:.1f}% of a core ({_listed(cpu, 100 / seconds, '{:.1f}%')})"
+    print(f"one stream, 5 steps a second: {share}")
+
+
+async def throughput(stub: InferenceStub, meter: Meter) -> None:
+    """A gateway that falls behind joins pieces into fewer messages, so messages are the figure to go by."""
+    counts: Counter[str] = Counter()
+
+    async def read(request: pb.GenerateRequest) -> None:
+        async for message in stub.GenerateStream(request):
+            counts["messages"] += 1
+            counts["pieces"] += len(message.choices[0].token_ids)
+
+    for per_second in (6, 12):
+        readers = asyncio.gather(*(read(paced(12 * per_second, 1 / per_second)) for _ in range(STREAMS)))
+        await asyncio.sleep(4)
+        held = (await stub.GetStatus(pb.GetStatusRequest())).workers[0].running_requests
+        counts.clear()
+        meter.lap()
+        await asyncio.sleep(6)
+        (seconds, cpu), pieces, messages = meter.lap(), counts["pieces"], counts["messages"]
+        await readers
+        print(
+            f"{held} streams at once, {per_second * STREAMS} pieces a second offered: {pieces / seconds:.0f} relayed "
+            f"in {messages / seconds:.0f} messages; CPU per message: {_listed(cpu, 1e6 / messages, '{:.0f} us')}"
+        )
+
+
+async def memory(stub: InferenceStub, meter: Meter) -> None:
+    async def ask(count: int) -> None:
+        for index in range(count):
+            call = stub.GenerateStream(paced(4) if index % 10 else paced(500, 0.05))
+            async for _ in call:
+                if index % 10 == 0:  # every tenth client leaves
+                    call.cancel()
+                    break
+
+    await asyncio.gather(*(ask(40) for _ in range(50)))
+    print(f"memory when warm: {_listed(meter.megabytes(), 1, '{:.1f} MB')}")
+    meter.lap()
+    for quarter in range(1, 5):
+        await asyncio.gather(*(ask(REQUESTS // 200) for _ in range(50)))
+        print(f"after {quarter * REQUESTS // 4} more requests: {_listed(meter.megabytes(), 1, '{:.1f} MB')}")
+    seconds, cpu = meter.lap()
+    print(f"{REQUESTS / seconds:.0f} requests a second; CPU per request: {_listed(cpu, 1e6 / REQUESTS, '{:.0f} us')}")
+
+
+MEASURES = {measure.__name__: measure for measure in (latency, overhead, memory, throughput)}
+
+
+async def run(server: Server, names: list[str]) -> None:
+    await asyncio.sleep(5)  # the standby router starts
+    async with grpc.aio.insecure_channel(server.grpc, wire.CHANNEL_OPTIONS) as channel:
+        for name in names:
+            await MEASURES[name](InferenceStub(channel), Meter(server))
+
+
+def main() -> None:
+    from tandem.workers.tiny import write_tiny_model
+
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("measures", nargs="*", metavar="MEASURE", help=f"Any of {', '.join(MEASURES)}. Default: all.")
+    names = parser.parse_args().measures or list(MEASURES)
+    if unknown := set(names) - MEASURES.keys():
+        parser.error(f"no such measure: {', '.join(sorted(unknown))}")
+    print(f"{psutil.cpu_count()} cores, load average {psutil.getloadavg()[0]:.1f}")
+    with tempfile.TemporaryDirectory() as folder:
+        flags = ("--model", write_tiny_model(Path(folder)), "--engine", free_engine.NAME, "--max-sequences", STREAMS)
+        with Server(*flags) as server:
+            asyncio.run(run(server, names))
+
+
+if __name__ == "__main__":
+    main()
