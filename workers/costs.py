@@ -10,6 +10,7 @@ TARGET_ROWS = (1, 2, 3, 4, 5, 6, 7, 8, 12, 18, 36, 72, 144, 288)
 DRAFT_ROWS = (1, 4, 12, 48, 288)
 ROUNDS = 2  # the faster counts: another process may have taken the first
 ROUND_SECONDS = 1.6  # a round stops here, and larger passes are extrapolated
+LINEAR_FROM = 2.0  # or at a pass this many times one row's: it is bound by arithmetic, so cost follows rows
 LEVEL_GAIN, SHAPE_GAIN = 0.2, 0.05
 
 
@@ -34,11 +35,11 @@ class CostCurve:
         for _ in range(ROUNDS):
             spent = 0.0
             for rows in sizes:
-                if spent > ROUND_SECONDS and rows > 2:
-                    break
                 taken = _time_pass(model, rows)
                 seconds[rows] = min(taken, seconds.get(rows, taken))
                 spent += taken
+                if (spent > ROUND_SECONDS and rows > 1) or (rows >= 12 and taken > LINEAR_FROM * seconds[1]):
+                    break
         return cls(seconds)
 
     def __call__(self, rows: int) -> float:

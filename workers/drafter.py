@@ -117,7 +117,7 @@ class Drafter:
             lane
             for lane in live
             if lane.length <= self.model.max_context
-            and not (lane.free and planner.prefers_free(planner.odds.of(lane.free.kind)))
+            and not (lane.free and planner.prefers_free(lane.free.kind, timed=not lane.fixed))
         ]
         worths = {}
         for lane in able:

@@ -1,5 +1,7 @@
 """From a hub id or a folder to a local folder. Only safetensors weights are ever read."""
 
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 from tandem.workers.errors import StartupError, quote
@@ -24,8 +26,14 @@ def _download(name: str, weights: bool) -> Path:
     from huggingface_hub import snapshot_download
 
     patterns = DESCRIPTION_FILES + (WEIGHT_FILES if weights else [])
+    snapshot = partial(snapshot_download, name, allow_patterns=patterns, ignore_patterns=["*/*"])
+    # A whole copy in the cache is used as it is: a restart neither waits for the hub nor changes the weights.
+    with suppress(OSError, ValueError):
+        folder = Path(snapshot(local_files_only=True))
+        if all(any(folder.glob(needed)) for needed in ("config.json", "tokenizer*", *WEIGHT_FILES[:weights])):
+            return folder
     try:
-        return Path(snapshot_download(name, allow_patterns=patterns, ignore_patterns=["*/*"]))
+        return Path(snapshot())
     except Exception as error:  # the hub's client raises types of its own, of its HTTP library and of the OS
         cause = next(iter(str(error).strip().splitlines()), type(error).__name__)[:200]
         raise StartupError(

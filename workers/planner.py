@@ -4,7 +4,7 @@ from collections.abc import Callable
 from itertools import accumulate
 
 from tandem.workers.costs import CostCurve
-from tandem.workers.odds import Odds
+from tandem.workers.odds import Kind, Odds
 
 GAIN_MEMORY = 0.93
 PROBE_SHARE = 0.005  # of the time, spent on seeing whether a draft that stopped paying pays again
@@ -43,11 +43,11 @@ class Planner:
         """How many rows to add, given each one's chance of yielding a token, best first."""
         return _best_count(worths, self.price)
 
-    def prefers_free(self, odds: float) -> bool:
-        """Whether a free guess with these odds is as good as what the draft would make."""
-        if self.draft_cost is None:
-            return True
-        return odds >= sum(chance * right for chance, right in self._outlook) - self._rate * self.draft_cost(1)
+    def prefers_free(self, kind: Kind, *, timed: bool) -> bool:
+        """Whether a free guess is as good as the draft's would be, its time counted or not."""
+        assert self.draft_cost
+        saved = self._rate * self.draft_cost(1) if timed else 0.0
+        return self.odds.of(kind) + saved >= sum(chance * right for chance, right in self._outlook)
 
     def draft_worth(self, survival: float, lag: int, tokens_left: int, rivals: int) -> float:
         """What one more guess of the draft should gain, for a sequence of which it lacks `lag` tokens."""

@@ -69,7 +69,8 @@ def test_a_processor_that_raises_ends_all_its_requests_choices_and_no_other(expe
     failing = ASK | named("spy", json.dumps({"fails_at": fails_at})) | {"n": 2}
     before, failed, after = run(table_engine(TABLE, TABLE, {"spy": Spy}), ASK, failing, ASK)
     assert isinstance(failed.error, ProcessorError) and "spy" in str(failed.error)
-    assert failed.tokens == expected[:fails_at]
+    assert max(len(choice.tokens) for choice in failed.choices) == fails_at
+    assert failed.tokens == expected[: len(failed.tokens)]
     assert before.tokens == after.tokens == expected
 
 
@@ -136,6 +137,7 @@ def test_the_draft_does_nothing_before_the_first_token():
 def test_a_cached_prefix_that_the_draft_never_saw_is_filled_in_once():
     draft = TableModel(TABLE)
     engine, fields = table_engine(TABLE, draft), ASK | {"prompt": "cab " * 16 + "a", "max_tokens": 3, "draft_tokens": 1}
+    engine.drafter.lookups = False
     ask(engine, **fields | {"draft_tokens": 0})
     rows = []
     for _ in range(2):

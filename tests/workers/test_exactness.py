@@ -152,7 +152,7 @@ def p_value(engine, name, *, seeded=False, samples=SAMPLES, draft_tokens=3):
     if not seen.keys() <= answers.keys():
         return 0.0
     bins = [[0, 0.0]]  # neighbouring answers are pooled until each bin expects at least 20
-    for answer in sorted(answers, key=lambda answer: (-(answers[answer] * samples >= 20), answer)):
+    for answer in sorted(answers, key=lambda answer: (answers[answer] * samples < 20, answer)):
         if bins[-1][1] >= 20:
             bins.append([0, 0.0])
         bins[-1][0] += seen[answer]

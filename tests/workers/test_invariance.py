@@ -106,7 +106,7 @@ def test_smollm2_tells_the_same_story_at_any_draft_length_cached_or_not(smol_eng
 
 
 def test_smollm2_tells_the_same_story_when_it_is_preempted_in_a_batch(story):
-    engine = make_engine(SMOL, SMOL, kv_cache_tokens=160)
+    engine = make_engine(SMOL, SMOL, kv_cache_tokens=112)
     crowd = [STORY | {"seed": seed} for seed in (1, 2)]
     assert outcome(run(engine, *crowd, STORY | {"draft_tokens": 4})[-1]) == story
     assert engine.stats().preemptions > 0
