@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 
 from tandem import __version__
+from tandem.cluster.bench_cli import bench
 from tandem.cluster.cli_batch import batch
 from tandem.cluster.cli_generate import chat, generate
 from tandem.cluster.cli_screen import complain
@@ -37,7 +38,7 @@ def _root(
     """Serve language models with exact speculative decoding, and talk to the server."""
 
 
-for command in (serve, generate, chat, batch, status, processors, stop):
+for command in (serve, generate, chat, batch, status, processors, bench, stop):
     app.command()(command)
 
 
