@@ -17,7 +17,7 @@ import numpy as np
 from llvmlite import ir
 
 from tandem.workers.models.cpu.chip import host
-from tandem.workers.models.cpu.emit import I8, I32, I64, VOID, Function, Pointer, Value, Variable
+from tandem.workers.models.cpu.emit import I32, I64, VOID, Function, Pointer, Value, Variable
 from tandem.workers.models.cpu.jit import Int, Kernel
 from tandem.workers.models.cpu.memory import zeros
 
@@ -30,7 +30,7 @@ STEP, DONE, SLEEPERS, RUNS = 0, LINE, 2 * LINE, 3 * LINE  # thread t's run is at
 
 SPINS = 1000  # a wait spins this often, some 20 microseconds, before it starts to yield its core
 LEADER_YIELDS = 400  # then the leader naps, so that a stalled helper can move to its core
-HELPER_YIELDS = 1500  # and a helper sleeps until there is work again
+HELPER_YIELDS = 3000  # and a helper sleeps until there is work again
 
 _NATIVE = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64)  # releases the GIL
 
@@ -41,7 +41,7 @@ class Team:
         self._busy = threading.Lock()
         self._board = zeros(RUNS + size * LINE, np.int64)
         self._lead = _NATIVE(lead.address(host()))
-        listen, ring = os.pipe() if size > 1 else (-1, -1)
+        listen, ring = _bell() if size > 1 else (-1, -1)
         self._leading = (ctypes.c_int64 * 3)(self._board.ctypes.data, size, ring)
         self._alone = (ctypes.c_int64 * 3)(0, 1, -1)
         helping = (ctypes.c_int64 * 3)(self._board.ctypes.data, size, listen)
@@ -66,6 +66,11 @@ def team_of(size: int) -> Team:
     return Team(size)
 
 
+def _bell() -> tuple[int, int]:
+    """Two ends: each 8 bytes written wake one reader. Linux would wake a pipe's reader on the writer's own core."""
+    return (os.eventfd(0, os.EFD_SEMAPHORE | os.EFD_CLOEXEC),) * 2 if hasattr(os, "eventfd") else os.pipe()
+
+
 @Kernel
 def lead(f: Function, *, board: Words, size: Int, bell: Int) -> None:
     _, steps, count = f.arguments
@@ -81,7 +86,9 @@ def lead(f: Function, *, board: Words, size: Int, bell: Int) -> None:
                 first, end = units * thread // size, units * (thread + 1) // size
                 _write(board + RUNS + thread * LINE, end << 32 | first)
             with f.when(_read(board + SLEEPERS) > 0), f.loop(0, _update("xchg", board + SLEEPERS, f.value(0))):
-                f.call("write", I64, bell.to(I32), board, f.value(1))
+                ring = f.stack(I64, 1)
+                ring[0] = 1
+                f.call("write", I64, bell.to(I32), ring, f.value(8))
             _work(f, board, size, f.value(0))
             waited = Variable(f.value(0))
             with f.repeat(lambda: _read(board + DONE) < units):
@@ -100,7 +107,7 @@ def assist(f: Function, *, thread: Value, board: Words, size: Int, bell: Int) ->
         with f.when(waited.get() > SPINS + HELPER_YIELDS):
             # A step that is dealt between these two lines goes without this thread; the next one wakes it.
             _update("add", board + SLEEPERS, f.value(1))
-            f.call("read", I64, bell.to(I32), f.stack(I8, 8), f.value(1))
+            f.call("read", I64, bell.to(I32), f.stack(I64, 1), f.value(8))
             waited.set(f.value(0))
 
 
