@@ -1,5 +1,6 @@
 """The `tandem` command. Each command imports what it needs when it runs, so `--help` is instant."""
 
+import io
 import os
 import sys
 from typing import Annotated
@@ -44,6 +45,8 @@ for command in (serve, generate, chat, batch, status, processors, bench, stop):
 
 def main() -> None:
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # a failed connection is reported once, by us
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # an answer may hold what the locale cannot write
     try:
         app(prog_name="tandem")
     except TandemError as error:

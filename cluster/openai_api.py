@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections.abc import AsyncIterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import astuple, replace
 from typing import TYPE_CHECKING, Any
@@ -25,6 +26,9 @@ from tandem.workers.request import Request
 
 if TYPE_CHECKING:
     from tandem.cluster.gateway import Gateway
+
+_TOOL_LANE = ThreadPoolExecutor(2, "tools")  # their grammars can take seconds to compile, and plain requests never wait
+_declare_key = HTTPBearer(auto_error=False)  # for the OpenAPI document; the gateway does the checking
 
 
 def routes(gateway: "Gateway") -> fastapi.APIRouter:
@@ -75,9 +79,6 @@ def install(app: fastapi.FastAPI) -> None:
     app.exception_handler(HTTPException)(unrouted)
 
 
-_declare_key = HTTPBearer(auto_error=False)  # for the OpenAPI document; the gateway does the checking
-
-
 def _documented(kind: type[Body], model: str) -> dict[str, Any]:
     """The routes read their own bodies, after the key and off the event loop, so FastAPI must be told of them."""
     schema = kind.model_json_schema()
@@ -108,7 +109,8 @@ async def _complete(gateway: "Gateway", http: fastapi.Request, kind: type[Body])
             body = await asyncio.to_thread(kind.read, await read_body(http))
             names = _client_names(body)
             _check_model(gateway, body.model)
-            reply, requests = await asyncio.to_thread(_plan, gateway, body)
+            lane = _TOOL_LANE if isinstance(body, ChatBody) and body.tools else None
+            reply, requests = await asyncio.get_running_loop().run_in_executor(lane, _plan, gateway, body)
         except InvalidRequest as error:
             gateway.count_refusal(error)
             raise

@@ -25,6 +25,8 @@ To call functions, answer in exactly this format:
 {example}
 
 If no function is needed, or you have its result already, answer in plain text."""
+# Without it, SmolLM2 makes the same call again.
+AFTER_RESULTS = "Now answer in plain text, or call another function if you need more."
 
 
 def chat_request(body: ChatBody, card: ModelCard, request_id: str) -> Request:
@@ -119,7 +121,7 @@ def _plain_turns(messages: Sequence[ChatMessage]) -> list[Turn]:
 
 
 def _results(contents: list[str]) -> str:
-    return "\n".join(f"<tool_response>{content}</tool_response>" for content in contents)
+    return "".join(f"The function returned: {content}\n" for content in contents) + AFTER_RESULTS
 
 
 def _briefed(turns: list[Turn], tools: list[Turn], takes_system: bool) -> list[Turn]:

@@ -1,0 +1,71 @@
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import openai
+import pytest
+
+import tandem
+from tests.cluster.servers import ROOT, Server
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+PLUGINS = {"say": "tests.doors.plugins:Say", "fail_after": "tests.doors.plugins:FailAfter"}
+CONTEXT = 1024
+KEY = "open-sesame"
+
+
+def user(text):
+    return [{"role": "user", "content": text}]
+
+
+@pytest.fixture(scope="session")
+def smol_server():
+    plugins = [f"--plugin={name}={path}" for name, path in PLUGINS.items()]
+    sizes = ["--max-context", str(CONTEXT), "--kv-cache-tokens", "8192", "--threads", "1"]
+    with Server("--model", MODEL, *sizes, *plugins, env={"PYTHONPATH": str(ROOT)}) as server:
+        yield server
+
+
+@pytest.fixture(scope="module")
+def engine_server():
+    engine = ["--engine", "transformers_engine:TransformersEngine", "--threads", "1"]
+    with Server(
+        "--model", MODEL, *engine, "--api-key", KEY, env={"PYTHONPATH": str(ROOT / "examples/engine")}
+    ) as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def client(smol_server):
+    with tandem.Client(smol_server.grpc, timeout=120) as client:
+        yield client
+
+
+@pytest.fixture(scope="session")
+def api(smol_server):
+    with openai.OpenAI(base_url=f"{smol_server.http}/v1", api_key="none", max_retries=0, timeout=120) as api:
+        yield api
+
+
+@pytest.fixture(scope="session")
+def llm():
+    with tandem.LLM(MODEL, draft="none", max_context=CONTEXT, kv_cache_tokens=2048, threads=1, plugins=PLUGINS) as llm:
+        yield llm
+
+
+@pytest.fixture(scope="session")
+def shell_env(smol_server):
+    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    return {**os.environ, "PATH": path, "TANDEM_SERVER": smol_server.grpc}
+
+
+@pytest.fixture(scope="session")
+def run(shell_env):
+    """Runs the installed command against the shared server."""
+
+    def run(*arguments, stdin=""):
+        command = ["tandem", *map(str, arguments)]
+        return subprocess.run(command, input=stdin, env=shell_env, capture_output=True, text=True, timeout=120)
+
+    return run
