@@ -3,7 +3,6 @@
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from functools import cache
 from math import inf, isnan
 from typing import Any
 
@@ -146,7 +145,7 @@ def _run_batch(
 ) -> Tensor | None:
     """The rows after the class's own batched form; None if it has none, or if that fails on any of them."""
     cls = type(instances[0])
-    if not (all(each.pure for each in instances) and _has_batch(cls)):
+    if not (all(each.pure for each in instances) and has_batch(cls)):
         return None
     try:
         returned = cls.batch(instances, tokens, logits[rows])
@@ -157,8 +156,7 @@ def _run_batch(
     return None
 
 
-@cache
-def _has_batch(cls: type) -> bool:
+def has_batch(cls: type) -> bool:
     """A batched form counts only if no subclass has overridden `__call__` since."""
     owner = next(base for base in cls.__mro__ if "batch" in vars(base) or "__call__" in vars(base))
     return "batch" in vars(owner) and owner is not LogitsProcessor

@@ -37,7 +37,7 @@ class Guided(Builtin):
     pure = False
     version = f"1+llguidance-{llguidance.__version__}"
     stage = Stage.GRAMMAR
-    translate: ClassVar[Callable[[Any], str]]  # from the value of its one parameter to llguidance's own form
+    translate: ClassVar[Callable[..., str]]  # from the value of its one parameter to llguidance's own form
 
     @classmethod
     def vet(cls, params: BaseModel) -> None:

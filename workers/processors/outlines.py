@@ -26,6 +26,8 @@ CACHED_INDEXES = 16
 
 
 class _Outlines(LogitsProcessor):
+    _seen: int  # tokens of the output that the inner processor has been shown
+
     def __init__(self, tokenizer: PreTrainedTokenizerBase, params: Any) -> None:
         super().__init__(tokenizer, params)
         try:

@@ -3,16 +3,17 @@
 import math
 from collections import Counter
 from collections.abc import Iterator
+from subprocess import SubprocessError
 from typing import Any
 
 from pydantic import BaseModel, ValidationError
 
 from tandem.workers.card import ModelCard
-from tandem.workers.errors import InvalidRequest, explain, quote
+from tandem.workers.errors import InvalidRequest, Unavailable, explain, quote
 from tandem.workers.processors.base import LogitsProcessor
 from tandem.workers.processors.builtin import Builtin, Setting, Stage
 from tandem.workers.processors.chain import Chain, Link
-from tandem.workers.processors.faults import blame
+from tandem.workers.processors.faults import blame, describe
 from tandem.workers.processors.guided import Guided
 from tandem.workers.processors.registry import BUILT_INS, Registry
 from tandem.workers.processors.strict_json import read_json
@@ -61,6 +62,8 @@ class Rules:
                     cls.vet(params)
                 except ValueError as error:
                     raise InvalidRequest(f"{name}: {error}") from None
+                except (OSError, SubprocessError) as error:
+                    raise Unavailable(f"{name}: the server could not try it ({describe(error)}); try again") from None
                 self._link(name, cls, params, place, request)
 
     def is_slow(self, request: Request) -> bool:

@@ -22,6 +22,7 @@ from tandem.workers.errors import RequestError, StartupError
 from tandem.workers.intake import Intake
 from tandem.workers.models.load import load_model
 from tandem.workers.processors.base import LogitsProcessor, Tokens
+from tandem.workers.processors.chain import has_batch
 from tandem.workers.processors.faults import describe
 from tandem.workers.processors.registry import Registry
 from tandem.workers.protocol import Failed, Finished, Job, Progress
@@ -117,7 +118,7 @@ class _Bench:
         for cut in sorted({1, len(plain) // 2, len(plain) - 1} - {0, len(plain)}):
             resumed = replace(job(4), progress=(Progress(plain[:cut]),))
             self._expect(plain, f"a run resumed after {cut} tokens", _NOT_PURE if self._cls.pure else _RESUME, resumed)
-        if self._cls.pure and first_calls:
+        if self._cls.pure and has_batch(self._cls) and first_calls:
             self._compare_batch(first_calls)
 
     def _expect(self, plain: tuple[int, ...], run: str, cause: str, *jobs: Job) -> None:
@@ -163,6 +164,8 @@ class _Bench:
 
     def _watched(self, cls: type[LogitsProcessor]) -> type:
         def call(processor: LogitsProcessor, tokens: Tokens, logits: Tensor) -> Tensor:
+            if getattr(processor, "_runs_on_the_draft", False):  # its state follows from other logits
+                return cls.__call__(processor, tokens, logits)
             before = logits.clone()
             if len(self._calls) < 4:
                 self._calls.append((processor.params, tokens, before))
@@ -173,7 +176,13 @@ class _Bench:
                     self._astray.append(len(tokens.output))
             return returned
 
-        return type(cls.__name__, (cls,), {"__call__": call})
+        def fork(processor: LogitsProcessor) -> LogitsProcessor:
+            twin = cls.fork(processor)
+            if twin is not processor:
+                vars(twin)["_runs_on_the_draft"] = True
+            return twin
+
+        return type(cls.__name__, (cls,), {"__call__": call, "fork": fork})
 
 
 def _digest(row: Tensor) -> bytes:

@@ -33,7 +33,9 @@ def try_compiling(grammar: str) -> None:
             "make it smaller, or shorten its chains of references"
         )
     if child.returncode:
-        raise RuntimeError(f"the trial compile ended with status {child.returncode}: {child.stderr[-200:]!r}")
+        raise subprocess.SubprocessError(
+            f"the trial compile ended with status {child.returncode}: {child.stderr[-200:]!r}"
+        )
 
 
 def _compile(library: str) -> None:
