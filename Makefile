@@ -8,7 +8,7 @@ install: .venv/.installed
 
 .venv/.installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install $$($(BIN)/python scripts/pick_torch.py)
+	torch=$$($(BIN)/python scripts/pick_torch.py) && $(BIN)/pip install $$torch
 	$(BIN)/pip install -c constraints.txt -e '.[dev]' -e examples/plugin
 	touch $@
 
