@@ -15,7 +15,8 @@ COPY . /source
 RUN PIP_NO_CACHE_DIR=1 /source/deploy/install /opt/tandem
 
 FROM ${BASE}
-RUN apt-get update && apt-get install --yes --no-install-recommends tini && rm -rf /var/lib/apt/lists/*
+# On a GPU, Triton compiles a small C module when a worker starts.
+RUN apt-get update && apt-get install --yes --no-install-recommends gcc libc6-dev tini && rm -rf /var/lib/apt/lists/*
 RUN useradd --uid 10001 --user-group --no-create-home --home-dir /home/tandem tandem
 # Without ray_bootstrap_config.yaml, Ray's head asks the clouds' metadata services where it runs.
 RUN mkdir -p /home/tandem && echo '{}' > /home/tandem/ray_bootstrap_config.yaml
@@ -31,6 +32,7 @@ ENV PATH=/opt/tandem/bin:/usr/local/bin:/usr/bin:/bin \
     HF_HOME=/cache/huggingface \
     XDG_CACHE_HOME=/tmp/cache \
     CUDA_CACHE_PATH=/tmp/cache/cuda \
+    TRITON_CACHE_DIR=/tmp/cache/triton \
     PYTHONUNBUFFERED=1 \
     RAY_USAGE_STATS_ENABLED=0 \
     RAY_USAGE_STATS_REPORT_URL=none \

@@ -62,7 +62,7 @@ rsync_exclude: [__pycache__, "*.egg-info", build, .venv]
 setup_commands:
   - sudo cloud-init status --wait || true
   - sudo apt-get -o DPkg::Lock::Timeout=600 update
-  - sudo apt-get -o DPkg::Lock::Timeout=600 install --yes python3-dev python3-venv
+  - sudo apt-get -o DPkg::Lock::Timeout=600 install --yes gcc python3-dev python3-venv
   - ~/tandem/source/deploy/ray/node install 'boto3>=1.35,<2'
 head_setup_commands: []
 

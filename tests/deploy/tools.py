@@ -28,8 +28,9 @@ def run(*command, **options):
 
 def wait_until(condition, what, seconds, explain=str):
     """The first true value of `condition`. `explain` gives the logs for a failure."""
-    deadline = time.monotonic() + seconds
+    began = time.monotonic()
     while not (value := condition()):
-        assert time.monotonic() < deadline, f"{what} did not happen in {seconds} s\n{explain()}"
-        time.sleep(0.5)
+        waited = time.monotonic() - began
+        assert waited < seconds, f"{what} did not happen in {seconds} s\n{explain()}"
+        time.sleep(min(0.3 + waited / 10, 5))  # asking takes CPU from what is awaited
     return value
