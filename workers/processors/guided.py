@@ -2,6 +2,7 @@
 
 import copy
 import json
+import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache
@@ -19,6 +20,8 @@ from tandem.workers.processors import grammars
 from tandem.workers.processors.base import Tokens
 from tandem.workers.processors.builtin import Builtin, Ids, Stage, StrictParams, as_ids, cells, keep_only, spread
 from tandem.workers.request import ConstraintText
+
+MASK_SECONDS = 0.25
 
 Bits = NDArray[np.uint8]  # one bit per token, lowest first
 
@@ -69,10 +72,13 @@ class Guided(Builtin):
         if forced := matcher.compute_ff_tokens():
             spellings = self.setting.vocabulary.starts_of(matcher.compute_ff_bytes())
             return Forced(forced[0], as_ids([token_id for token_id in spellings if self._is_text(token_id)]))
-        satisfied = matcher.is_accepting()
+        satisfied, start = matcher.is_accepting(), time.thread_time()
         bits = np.frombuffer(matcher.compute_bitmask(), np.uint8, len(self._text_bits)) & self._text_bits
         if matcher.is_error():
             return self._nothing(grammars.trouble(matcher))
+        # llguidance's own limits let the masks of an ambiguous grammar grow slower without end, and the batch waits.
+        if time.thread_time() - start > MASK_SECONDS:
+            return self._nothing(f"a mask must take under {MASK_SECONDS} s of CPU time; make it less ambiguous")
         return bits | self._end_bits if satisfied else bits
 
     @classmethod

@@ -25,6 +25,7 @@ OPTIONS = {
 }
 EXACT_INTEGERS = 2**53  # llguidance reads every number as a double
 
+_INT64_MAX = 2**63 - 1
 _DATA = ("const", "enum", "default", "examples", "required", "dependentRequired")
 _BY_NAME = ("properties", "patternProperties", "definitions", "$defs", "dependencies", "dependentSchemas")
 _DRAFT_3 = ("divisibleBy", "disallow", "extends")
@@ -119,8 +120,18 @@ def _tighten(node: dict[str, Any]) -> None:
         )
     if (pattern := FORMAT_PATTERNS.get(str(node.get("format")))) and isinstance(node.setdefault("allOf", []), list):
         node["allOf"].append({"pattern": pattern})
-    # A bound that a double cannot hold is rounded inward. Those of a 64-bit integer are kept exactly as they are.
     for keys, inward in ((("minimum", "exclusiveMinimum"), 1), (("maximum", "exclusiveMaximum"), -1)):
         for key in keys:
-            if isinstance(bound := node.get(key), int) and EXACT_INTEGERS < abs(bound) < 2**63 - 1:
-                node[key] = math.nextafter(bound, inward * math.inf)
+            if isinstance(bound := node.get(key), int | float):
+                node[key] = _workable(bound, inward, integer=node.get("type") == "integer")
+
+
+def _workable(bound: float, inward: int, *, integer: bool) -> float:
+    """The bound itself, or the nearest one further in that llguidance takes as it is meant."""
+    if bound * inward <= -_INT64_MAX:  # such as the limits of an int64 or a double, which generators write out
+        if not integer:
+            return -inward * (EXACT_INTEGERS - 1)
+        return _INT64_MAX if inward < 0 else int(math.nextafter(-_INT64_MAX, 0))
+    if isinstance(bound, int) and EXACT_INTEGERS < abs(bound) < _INT64_MAX:
+        return int(math.nextafter(bound, inward * math.inf))
+    return bound

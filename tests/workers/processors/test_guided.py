@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from tandem.workers.errors import InvalidRequest
-from tandem.workers.processors import grammars, trial
+from tandem.workers.processors import grammars, guided, trial
 from tandem.workers.processors.base import Tokens
 from tests.workers.processors.rows import (
     END,
@@ -171,6 +171,12 @@ def test_a_grammar_that_would_overflow_the_stack_is_refused():
 def test_a_schema_that_would_compile_for_minutes_is_refused():
     with pytest.raises(InvalidRequest, match=f"within {trial.CPU_SECONDS} s"):
         check(json_schema='{"type": "integer", "multipleOf": 99999989}')
+
+
+def test_a_grammar_whose_masks_take_too_long_ends_its_request(monkeypatch):
+    monkeypatch.setattr(guided, "MASK_SECONDS", -1)
+    with pytest.raises(InvalidRequest, match=r"grammar.*less ambiguous"):
+        shaped(chain_of(grammar="start: start start | /[a-z]/"))
 
 
 def test_ten_thousand_allowed_texts_compile():
