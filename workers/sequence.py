@@ -48,7 +48,7 @@ class Sequence(Footprint):
         self.lookup = Lookup(job.prompt, job.prediction)
         self._spelling: Spelling = card.spelling
         self._ends = {*request.stop_token_ids, *(() if request.ignore_eos else card.end_token_ids)}
-        opens_text = bool(request.messages) and not request.constraint
+        opens_text = bool(request.messages) and not chain.constrained
         self.text = Detokenizer(
             request.stop, strip_first_space=opens_text and card.spelling.pads_start, already_sent=progress.text_length
         )

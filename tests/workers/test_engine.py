@@ -179,3 +179,9 @@ def test_a_constructor_that_never_returns_fails_its_own_request(expected, monkey
     release.set()
     assert isinstance(stuck.error, ProcessorError)
     assert other.tokens == expected
+
+
+@pytest.mark.parametrize("constraint", [{"regex": "abc cba"}, named("regex", '{"pattern": "abc cba"}')])
+def test_forced_tokens_are_free_proposals_however_the_constraint_is_named(constraint):
+    result = ask(table_engine(TABLE, "ngram"), **ASK | constraint | {"draft_tokens": 8})
+    assert (result.text, result.accepted, result.steps) == ("abc cba", 6, 2)

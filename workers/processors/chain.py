@@ -37,6 +37,7 @@ class Chain:
         self.failures = 0  # on a fork: the processors that the draft goes on without
         self.pure = all(link.processor.pure for link in self.links)
         self.needs_replay = any(link.needs_replay for link in self.links)
+        self.constrained = any(link.place[0] == Stage.GRAMMAR for link in self.links)
 
     def __bool__(self) -> bool:
         return bool(self.links)
