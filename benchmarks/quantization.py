@@ -1,6 +1,6 @@
 """What `--quantize int8` loses against the stored weights, beside what llama.cpp's Q8_0 loses.
 
-python -m benchmarks.quantization [--model ID_OR_DIR] [--prompts FILE.jsonl] [--count 12] [--tokens 64]
+python -m benchmarks.quantization [--model ID_OR_DIR] [--prompts FILE.jsonl] [--count 12] [--tokens 100]
 
 The unrounded model answers each prompt greedily. Each rounded model then reads the same tokens, and its distributions
 over the answers are compared. Q8_0 is simulated in transformers, in float32: the embedding, the weights of every
@@ -91,7 +91,7 @@ def main() -> None:
     parser.add_argument("--model", default=DEFAULT_MODEL, help="a chat model of the Llama family")
     parser.add_argument("--prompts", type=Path, help='lines of JSON, each with a "prompt"')
     parser.add_argument("--count", type=int, default=12, help="prompts to take from the file")
-    parser.add_argument("--tokens", type=int, default=64, help="most tokens of an answer")
+    parser.add_argument("--tokens", type=int, default=100, help="most tokens of an answer")
     options = parser.parse_args()
     questions = PROMPTS
     if options.prompts:

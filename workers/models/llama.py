@@ -10,6 +10,8 @@ import torch
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig
 
+    from tandem.workers.models.weights import Weights
+
 FAMILY = ("llama", "mistral", "qwen2", "qwen3")
 FIXED_SCALINGS = ("default", "linear", "llama3", "yarn")
 
@@ -39,6 +41,8 @@ class Llama:
         if rope.get("rope_type") not in FIXED_SCALINGS or rope.get("partial_rotary_factor", 1) != 1:
             return None
         head_size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+        if head_size % 2:
+            return None
         if rope["rope_type"] == "default":
             frequencies = 1.0 / rope["rope_theta"] ** (torch.arange(0, head_size, 2).float() / head_size)
             amplitude = 1.0
@@ -61,6 +65,15 @@ class Llama:
             frequencies=frequencies,
             amplitude=amplitude,
         )
+
+    def table_names(self, weights: Weights) -> tuple[str, str]:
+        """The layers that hold the embedding and the head. A tied pair may be stored under either name, or both."""
+        names = ("model.embed_tokens", "lm_head")
+        stored = [name for name in names if f"{name}.weight" in weights]
+        if not self.tied or not stored:
+            return names
+        first, last = (weights.read(f"{name}.weight", self.vocab_size, self.width) for name in (stored[0], stored[-1]))
+        return (stored[0], stored[0]) if len(stored) == 1 or torch.equal(first, last) else names
 
     def turns(self, positions: int) -> torch.Tensor:
         """[positions, head_size]: each position's cosines, then its sines, rounded as transformers rounds them."""

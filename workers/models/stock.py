@@ -61,10 +61,20 @@ class Backend(Protocol):
         """A function that stores a layer's keys and values for this batch, and attends."""
 
 
+@dataclass(slots=True)
+class _Route:
+    """Where attention goes during a call. Each layer holds it: not every model passes keyword arguments down."""
+
+    to: Callable[..., torch.Tensor] | None = None
+
+
 class StockModel:
     def __init__(self, name: str, module: PreTrainedModel, backend: Backend, max_context: int) -> None:
         self._module, self._backend, self._blocks = module, backend, 0
         self.device, self.max_context = backend.device, max_context
+        self._route = _Route()
+        for part in module.modules():
+            part.tandem_route = self._route
         try:
             self._probe()
         except Exception as error:  # whatever a model's own code raises on a call that it was not written for
@@ -84,17 +94,16 @@ class StockModel:
             value = value if size == key.shape[-1] else torch.nn.functional.pad(value, (0, key.shape[-1] - size))
             return attend(next(layers), query, key, value)[..., :size]
 
-        return self._call(batch, paged_attention=paged)
+        return self._call(batch, paged)
 
-    def _call(self, batch: Batch, **extra: Any) -> torch.Tensor:
+    def _call(self, batch: Batch, attention: Callable[..., torch.Tensor] | None = None) -> torch.Tensor:
+        self._route.to = attention
         ids, positions, rows = (
             torch.from_numpy(array).to(self.device, torch.int64)
             for array in (batch.token_ids, batch.positions, batch.logit_rows)
         )
         with torch.no_grad(), self._backend.arithmetic():
-            output = self._module(
-                ids[None], position_ids=positions[None], use_cache=False, logits_to_keep=rows, **extra
-            )
+            output = self._module(ids[None], position_ids=positions[None], use_cache=False, logits_to_keep=rows)
         logits = output.logits[0]
         return (logits if len(logits) == len(rows) else logits[rows]).float().contiguous()
 
@@ -106,7 +115,7 @@ class StockModel:
         expected = self._call(whole)
         self.vocab_size = expected.shape[1]
         if not expected.isfinite().all():
-            raise ValueError("its logits are not finite")
+            raise ValueError("its logits are not finite, or it reads a linear layer's weight in a way of its own")
         layers: list[Layer] = []
 
         def record(module: Any, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, options: Any) -> Any:
@@ -114,7 +123,7 @@ class StockModel:
             return query.new_zeros(*query.shape[:2], value.shape[-1])
 
         self._module.set_attn_implementation(IMPLEMENTATION)
-        self._call(whole, paged_attention=record)
+        self._call(whole, record)
         if not layers:
             raise ValueError("its layers do not use transformers' attention interface")
         self._backend.plan(layers)
@@ -194,10 +203,8 @@ def _attention(
     """Tensors come as [1, heads, rows, size], and go back as [1, rows, heads, size]."""
     if attention_mask is not None:
         raise ValueError("it builds an attention mask of its own")
-    if "paged_attention" not in options:
-        raise ValueError("it does not pass keyword arguments on to its attention function")
     by_row = (tensor[0].transpose(0, 1) for tensor in (query, key, value))
-    return options["paged_attention"](module, *by_row, options)[None].contiguous(), None
+    return module.tandem_route.to(module, *by_row, options)[None].contiguous(), None
 
 
 AttentionInterface.register(IMPLEMENTATION, _attention)

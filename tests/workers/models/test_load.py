@@ -122,6 +122,16 @@ def test_a_model_that_ignores_its_positions_is_found_out(folder_of, monkeypatch)
     assert_refused(folder_of("gpt2"), "depend on more than")
 
 
+@pytest.mark.parametrize("names", [["lm_head"], ["lm_head", "model.embed_tokens"]])
+def test_a_tied_table_may_be_stored_under_either_name(folder_of, copy_of, names):
+    file, tokens = copy_of("llama") / "model.safetensors", zoo.some_tokens(5)
+    tensors = {key: tensor.clone() for key, tensor in load_file(file).items()}
+    table = tensors.pop("model.embed_tokens.weight")
+    save_file(tensors | {f"{name}.weight": table.clone() for name in names}, file)
+    moved, usual = (load_model(str(folder), CPU) for folder in (file.parent, folder_of("llama")))
+    assert zoo.same_bits(zoo.logits_of(moved, tokens), zoo.logits_of(usual, tokens))
+
+
 def test_a_cut_off_checkpoint_is_refused(copy_of):
     file = copy_of("llama") / "model.safetensors"
     file.write_bytes(file.read_bytes()[:-100])

@@ -32,6 +32,8 @@ SIZES = {
     "eos_token_id": 2,
 }
 EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2, "intermediate_size": 45}
+LATENT = {"kv_lora_rank": 16, "q_lora_rank": 24, "qk_rope_head_dim": 4, "qk_nope_head_dim": 8, "v_head_dim": 10}
+LATENT |= {"num_key_value_heads": 6, "head_dim": None}
 
 
 def rope(kind, **settings):
@@ -53,6 +55,8 @@ OTHERS = {
     "llama with gelu": ("llama", {"hidden_act": "gelu"}),
     "gemma2": ("gemma2", {"sliding_window": 11, "attn_logit_softcapping": 2.0, "query_pre_attn_scalar": 9}),
     "gpt2": ("gpt2", {"scale_attn_by_inverse_layer_idx": True, "num_key_value_heads": None, "head_dim": None}),
+    "stablelm": ("stablelm", {"head_dim": None, "partial_rotary_factor": 0.5}),  # passes no keywords to attention
+    "deepseek_v3": ("deepseek_v3", LATENT),  # values narrower than keys
     "mixtral": ("mixtral", EXPERTS),
     "phimoe": ("phimoe", {"sliding_window": 13, **EXPERTS}),  # its window is in the mask alone
     "gpt_oss": ("gpt_oss", {"sliding_window": 9, **EXPERTS, **rope("default")}),  # attention sinks

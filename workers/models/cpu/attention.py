@@ -18,6 +18,7 @@ from tandem.workers.models.cpu.rowwise import SPAN, exp
 
 TILE_QUERIES = 6  # queries that share one pass over the keys and values
 SCORES_PER_BLOCK = TILE_QUERIES * BLOCK_SIZE
+STREAMS = 4  # blocks that are being fetched at any time, a part of each
 NEGLIGIBLE = -60.0  # a score this far below the best weighs nothing; its products could be slow subnormals
 
 
@@ -90,6 +91,7 @@ class Context:
     """The tokens that any query of a tile sees: positions `first` to `last`, both included."""
 
     pages: Pointer
+    half: int  # floats of a page's keys, and of its values
     block_floats: Value
     table: Pointer
     first: Value
@@ -98,6 +100,19 @@ class Context:
 
     def page(self, block: Value) -> Pointer:
         return self.pages + self.table[block.min(self.last // BLOCK_SIZE)] * self.block_floats
+
+    def upcoming(self, block: Value, *, values: bool) -> list[Pointer]:
+        """The parts of the next few blocks to fetch during this one. The first values come after the last keys."""
+        (first, end), parts = self.blocks, []
+        for distance in range(1, STREAMS + 1):
+            later = block + distance
+            if values:
+                start = self.page(later) + self.half
+            else:
+                wraps = later >= end
+                start = self.page(wraps.where(later - end + first, later)) + wraps.where(end.f.value(self.half), 0)
+            parts.append(start + (STREAMS - distance) * self.half // STREAMS)
+        return parts
 
     @property
     def blocks(self) -> tuple[Value, Value]:
@@ -144,6 +159,7 @@ def attend(
         count = (total - start).min(TILE_QUERIES)
         context = Context(
             pages=pool + (first_page + kv_head) * page_floats(head_size),
+            half=BLOCK_SIZE * padded,
             block_floats=block_floats,
             table=tables + span * table_width,
             first=(positions[locate(start)[0]] - window + 1).max(0),
@@ -170,13 +186,14 @@ def attend(
 
 
 def _score(f: Function, context: Context, head_size: int, queries: Pointer, count: int) -> None:
-    padded, unroll = round_up(head_size, SPAN), math.gcd(head_size, 4)
+    padded, unroll = round_up(head_size, SPAN), math.gcd(head_size, STREAMS)
     with f.loop(*context.blocks) as block:
-        keys, following = context.page(block), context.page(block + 1)
+        keys, upcoming = context.page(block), context.upcoming(block, values=False)
         sums = [Variable(f.floats(0, BLOCK_SIZE)) for _ in range(count)]
         with f.loop(0, head_size, unroll) as start:
+            for part in upcoming:
+                (part + start * (BLOCK_SIZE // STREAMS)).prefetch()
             for step in range(unroll):
-                (following + start * BLOCK_SIZE + step * BLOCK_SIZE).prefetch()
                 column = (keys + start * BLOCK_SIZE + step * BLOCK_SIZE).load(BLOCK_SIZE)
                 for query, total in enumerate(sums):
                     total.set(f.fma(column, (queries + start)[query * padded + step], total.get()))
@@ -218,7 +235,7 @@ def _mix(f: Function, context: Context, padded: int, mixed: Pointer, count: int)
     room = (f.chip.registers - 4) * f.chip.lanes // count
     span = max(size for size in (SPAN, 2 * SPAN, 4 * SPAN) if size == SPAN or (size <= room and padded % size == 0))
     with f.loop(*context.blocks) as block:
-        values, following = (context.page(index) + BLOCK_SIZE * padded for index in (block, block + 1))
+        values, upcoming = context.page(block) + context.half, context.upcoming(block, values=True)
         weights = context.scores + block * SCORES_PER_BLOCK
         first = (context.first - block * BLOCK_SIZE).max(0)
         end = (context.last + 1 - block * BLOCK_SIZE).min(BLOCK_SIZE)
@@ -226,8 +243,8 @@ def _mix(f: Function, context: Context, padded: int, mixed: Pointer, count: int)
             places = [mixed + depth + query * padded for query in range(count)]
             sums = [Variable(place.load(span)) for place in places]
             with f.loop(first, end) as slot:
-                for line in range(0, span, SPAN):
-                    (following + depth * BLOCK_SIZE + slot * span + line).prefetch()
+                for part in upcoming:
+                    (part + (depth * BLOCK_SIZE + slot * span) // STREAMS).prefetch()
                 value = (values + slot * padded + depth).load(span)
                 for query, total in enumerate(sums):
                     total.set(f.fma(value, (weights + slot)[query * BLOCK_SIZE], total.get()))

@@ -76,9 +76,9 @@ class _Builder:
         self.weight_bytes = 0
         self.turns = llama.turns(max_context).numpy()
 
-        embedding = self._matrix({"model.embed_tokens": llama.vocab_size}, llama.width)
-        tied = llama.tied and "lm_head.weight" not in weights
-        self.head = embedding if tied else self._matrix({"lm_head": llama.vocab_size}, llama.width)
+        names = llama.table_names(weights)
+        tables = {name: self._matrix({name: llama.vocab_size}, llama.width) for name in set(names)}
+        embedding, self.head = (tables[name] for name in names)
         embedding.add_lookup(self.program, ids="token_ids", rows="rows", out="hidden")
         for layer in range(llama.layers - 1):
             self._attention(layer)

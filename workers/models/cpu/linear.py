@@ -15,7 +15,7 @@ from tandem.workers.models.cpu.jit import Bytes, Floats, Int, Kernel
 TILE_ROWS = 6  # rows whose sums fit in registers
 BAND_ROWS = 48 * TILE_ROWS  # rows whose sums wait on the stack between chunks
 CACHE_LINE = 64
-LOOKAHEAD = 512  # bytes of a plane between the line in use and the line being fetched, at the least
+LOOKAHEAD = 256  # bytes of a plane between the line in use and the line being fetched, at the least
 
 
 @dataclass(frozen=True)
