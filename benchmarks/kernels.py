@@ -19,7 +19,7 @@ from tandem.workers.models.cpu.chip import host
 from tandem.workers.models.cpu.emit import Function, Value, Variable
 from tandem.workers.models.cpu.fused import FusedLlama
 from tandem.workers.models.cpu.jit import Floats, Int, Kernel
-from tandem.workers.models.cpu.memory import zeros
+from tandem.workers.models.cpu.memory import round_up, zeros
 from tandem.workers.models.cpu.program import Program
 from tandem.workers.models.cpu.team import team_of
 from tandem.workers.models.load import load_model
@@ -32,7 +32,7 @@ PROBE_BYTES, PROBE_UNITS, STREAMS, CHAINS, LINKS = 2**30, 256, (1, 2, 4, 8), 12,
 
 @Kernel
 def read(f: Function, streams: int, *, unit: Value, data: Floats, count: Int, out: Floats) -> None:
-    part = count // streams - 256  # apart on the cache's sets
+    part = count // streams
     sums = [Variable(f.floats(0, 16)) for _ in range(4)]
     with f.loop(0, part, 16) as index:
         for stream in range(streams):
@@ -55,8 +55,8 @@ def multiply_add(f: Function, *, unit: Value, out: Floats) -> None:
 class Limits:
     """Loops that only read, and a loop that only multiplies."""
 
-    def __init__(self, threads: int) -> None:
-        self.threads, self.data = threads, zeros(PROBE_BYTES // 4, np.float32)
+    def __init__(self, threads: int, size: int) -> None:
+        self.threads, self.data = threads, zeros(round_up(size, PROBE_UNITS * 2**16) // 4, np.float32)
         self.data[:] = 1
         count = len(self.data) // PROBE_UNITS
         self.reads = [self._probe(read, streams, data=self.data, count=count) for streams in STREAMS]
@@ -66,7 +66,7 @@ class Limits:
         """The seconds of each work, the best bytes a second of any number of streams, and operations a second."""
         times = best([*works, *self.reads, self.multiplies], repeats)
         operations = 2 * PROBE_UNITS * CHAINS * LINKS * host().lanes
-        return times[: len(works)], PROBE_BYTES / min(times[len(works) : -1]), operations / times[-1]
+        return times[: len(works)], self.data.nbytes / min(times[len(works) : -1]), operations / times[-1]
 
     def _probe(self, kernel: Kernel, *variant: int, **arguments: int | np.ndarray) -> Callable[[], None]:
         program, out = Program(host(), team_of(self.threads)), zeros(PROBE_UNITS * CHAINS * 16, np.float32)
@@ -133,7 +133,7 @@ def main() -> None:
 
     model.allocate(LONG // BLOCK_SIZE + 1)
     model.pool.data[:] = 0.01  # attention's cost does not depend on the values, but unwritten pages are not read
-    limits = Limits(options.threads)
+    limits = Limits(options.threads, max(PROBE_BYTES, model.weight_bytes))  # as long a read as a pass makes
     report_rows(model, limits, options.repeats)
     report_context(model, limits, options.repeats)
     report_prefill(model, config.step_tokens)
