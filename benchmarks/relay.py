@@ -7,6 +7,7 @@ The client runs on the same machine, so it takes its share of the cores. CPU tim
 
 import argparse
 import asyncio
+import contextlib
 import statistics
 import tempfile
 import time
@@ -100,18 +101,28 @@ async def throughput(stub: InferenceStub, meter: Meter) -> None:
             counts["messages"] += 1
             counts["pieces"] += len(message.choices[0].token_ids)
 
+    async def held() -> int:
+        return (await stub.GetStatus(pb.GetStatusRequest())).workers[0].running_requests
+
     for per_second in (6, 12):
-        readers = asyncio.gather(*(read(paced(12 * per_second, 1 / per_second)) for _ in range(STREAMS)))
-        await asyncio.sleep(4)
-        held = (await stub.GetStatus(pb.GetStatusRequest())).workers[0].running_requests
+        readers = asyncio.gather(*(read(paced(1000, 1 / per_second)) for _ in range(STREAMS)))
+        while await held() < STREAMS and not readers.done():
+            await asyncio.sleep(0.5)
+        await asyncio.sleep(2)
         counts.clear()
         meter.lap()
         await asyncio.sleep(6)
         (seconds, cpu), pieces, messages = meter.lap(), counts["pieces"], counts["messages"]
-        await readers
+        streams = await held()
+        readers.cancel()
+        with contextlib.suppress(asyncio.CancelledError):
+            await readers
+        while await held():
+            await asyncio.sleep(0.5)
         print(
-            f"{held} streams at once, {per_second * STREAMS} pieces a second offered: {pieces / seconds:.0f} relayed "
-            f"in {messages / seconds:.0f} messages; CPU per message: {_listed(cpu, 1e6 / messages, '{:.0f} us')}"
+            f"{streams} streams at once, {per_second * STREAMS} pieces a second offered: "
+            f"{pieces / seconds:.0f} relayed in {messages / seconds:.0f} messages; "
+            f"CPU per message: {_listed(cpu, 1e6 / messages, '{:.0f} us')}"
         )
 
 
@@ -138,7 +149,7 @@ MEASURES = {measure.__name__: measure for measure in (latency, overhead, memory,
 
 
 async def run(server: Server, names: list[str]) -> None:
-    await asyncio.sleep(5)  # the standby router starts
+    await asyncio.sleep(5)  # for start-up to die down
     async with grpc.aio.insecure_channel(server.grpc, wire.CHANNEL_OPTIONS) as channel:
         for name in names:
             await MEASURES[name](InferenceStub(channel), Meter(server))

@@ -5,6 +5,7 @@ The terms are JSON in Ray's own store, so that any release can read them and sto
 
 import json
 import logging
+import socket
 import time
 from typing import Any
 
@@ -32,11 +33,14 @@ class Deployment:
         # Ray prints a paragraph for each process that dies. The router says the same in a line.
         ray._private.worker.print_to_stdstream = lambda data, ignore_prefix: log.debug("Ray: %s", *data["lines"][:1])
         try:
+            if address != "auto":  # Ray would keep trying for minutes
+                host, _, port = address.rpartition(":")
+                socket.create_connection((host.strip("[]"), int(port)), timeout=30).close()
             ray.init(address=address, namespace=self.namespace, log_to_driver=False, logging_level=logging.ERROR)
         except Exception as error:  # Ray raises built-in types and its own
             cause = " ".join(str(error).split())[:300]
             raise StartupError(
-                f"cannot join Ray at {quote(address)} ({cause}): run `ray start` on this machine first"
+                f"cannot join Ray at {quote(address)} ({cause}): this machine must be a node of a running cluster"
             ) from None
 
     def disconnect(self) -> None:

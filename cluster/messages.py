@@ -22,6 +22,15 @@ class Placement:
     device: str
     memory_share: float | None  # None: the worker's part of its node's CPUs
 
+    @property
+    def is_private(self) -> bool:
+        return not self.cpus
+
+    @property
+    def is_solitary(self) -> bool:
+        """One worker on one machine: there, even an idle process would take its time from the engine."""
+        return self.is_private and self.max_workers == 1
+
 
 @dataclass(frozen=True, slots=True)
 class Plan:

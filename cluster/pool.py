@@ -5,13 +5,13 @@ import logging
 import os
 import time
 import uuid
-from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, Protocol
 
 import ray
 
 from tandem.cluster.deployment import WORKER_PREFIX, differences, find_actor
-from tandem.cluster.messages import Cause, Parcel, Plan, Report, State
+from tandem.cluster.messages import Cause, Identity, Parcel, Plan, Report, State, Vitals, WorkerView
 from tandem.cluster.scaling import Scaler
 from tandem.cluster.tasks import in_thread
 from tandem.cluster.worker import Worker
@@ -19,6 +19,7 @@ from tandem.cluster.worker_link import Superseded, WorkerLink
 
 ADOPTION_SECONDS = 0.5
 LONGEST_BACKOFF = 60.0
+REFUSAL_SECONDS = 300.0  # after which a refused worker is replaced, in case its node has been mended
 
 
 class Traffic(Protocol):
@@ -46,6 +47,7 @@ class Pool:
         self._tasks: dict[str, asyncio.Task[None]] = {}
         self._backoff = 0.0
         self._next_start = 0.0
+        self._first_try = True  # if it fails, the gateway that is starting reports that as its own last words
         self._worker_class = ray.remote(Worker)
 
     async def adopt(self) -> None:
@@ -59,13 +61,23 @@ class Pool:
             await asyncio.sleep(0.01)
         self.adopted.set()
 
+    def views(self) -> list[WorkerView]:
+        """Workers that are due but not yet started are listed too, since they may be due because of a failure."""
+        due = WorkerView("", Identity(), State.STARTING, "due", 0, Vitals())
+        views = [link.view() for link in self.links] + [due] * (self._scaler.target - len(self._staying()))
+        failure = self.start_failure and f"; the last one failed: {self.start_failure}"
+        return [replace(view, detail=view.detail + failure) if view.state == State.STARTING else view for view in views]
+
     async def tend(self, queued_choices: int) -> None:
         """Bring the workers to the number that the load calls for."""
-        if self._plan.placement.cpus:  # a private Ray has one node, which never drains
+        if not self._plan.placement.is_private:
             draining = await in_thread(ray._private.state.state.get_draining_nodes)
             for link in self._staying():
                 if link.identity.node_id in draining:
                     self._drain(link, "its node is draining")
+        for link in self._staying():
+            if link.state == State.REFUSED and time.monotonic() - link.judged_at > REFUSAL_SECONDS:
+                self._dismiss(link)
         staying = self._staying()
         running, ready = sum(link.choices for link in self.links), sum(link.state == State.READY for link in staying)
         before = self._scaler.target
@@ -96,6 +108,7 @@ class Pool:
         """Let a worker whose engine is up take requests, unless it would answer them differently."""
         if link.state != State.STARTING or link.registry is None or self.registry is None:
             return
+        link.judged_at, self._first_try = time.monotonic(), False
         if link.identity.version != self._plan.version:
             refusal = f"it runs Tandem {link.identity.version}, and the deployment {self._plan.version}"
         elif link.registry and link.registry != self.registry:
@@ -129,6 +142,7 @@ class Pool:
 
     async def _fill(self) -> None:
         while len(self._staying()) < self._scaler.target and time.monotonic() >= self._next_start:
+            self._first_try &= not self._backoff
             name = WORKER_PREFIX + uuid.uuid4().hex[:8]
             self._watch(WorkerLink(name, await in_thread(self._start, name), self._plan))
 
@@ -160,21 +174,19 @@ class Pool:
             self._traffic.note(logging.WARNING, f"{link.id} is lost with {len(link.tickets)} request(s): {reason}")
         else:
             self.start_failure = reason if link.faulted else f"a worker did not start: {reason}"
-            self._backoff = min(max(1.0, 2 * self._backoff), LONGEST_BACKOFF)
-            self._next_start = time.monotonic() + self._backoff
-            self._traffic.note(logging.WARNING, f"{link.id} did not start: {reason}")
+            if time.monotonic() >= self._next_start:  # workers that fail together wait once
+                self._backoff = min(max(1.0, 2 * self._backoff), LONGEST_BACKOFF)
+                self._next_start = time.monotonic() + self._backoff
+            level = logging.DEBUG if self._first_try else logging.WARNING
+            self._traffic.note(level, f"{link.id} did not start: {reason}")
         self._traffic.recall(link, Cause.WORKER_LOST, reason)
         self._dismiss(link)
 
     def _dismiss(self, link: WorkerLink) -> None:
         self.links.remove(link)
         self._tasks.pop(link.id).cancel()
-        _in_background(ray.kill, link.actor)
+        in_thread(ray.kill, link.actor).add_done_callback(lambda done: done.exception())  # it may be dead already
         self._traffic.advance()
-
-
-def _in_background(function: Callable[..., object], *arguments: object) -> None:
-    in_thread(function, *arguments).add_done_callback(lambda done: done.exception())
 
 
 def _find_workers() -> list[tuple[str, Any]]:

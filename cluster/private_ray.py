@@ -1,7 +1,7 @@
 """A Ray of one's own, which listens on loopback and talks to no one.
 
-A keeper process holds it, in a process group of its own. So a Ctrl-C does not reach Ray while streams are finishing, Ray
-never forks the server, and however the server ends, the keeper sees its pipe close and leaves nothing behind.
+A keeper process holds it, in a process group of its own. So a Ctrl-C does not reach Ray while streams are finishing,
+Ray never forks the server, and however the server ends, the keeper sees its pipe close and leaves nothing behind.
 """
 
 import contextlib
@@ -13,12 +13,17 @@ import signal
 import subprocess
 import sys
 import tempfile
+import threading
+import time
 from pathlib import Path
 from typing import Any
+
+import psutil
 
 from tandem.workers.errors import StartupError
 
 _USERS_HOME = "_TANDEM_USERS_HOME"
+_ATTEMPTS = 3
 _LONGEST_TEMP_DIR = 24  # Ray's socket files lie some 80 characters deeper, and such a path may have 107
 
 _PRIVATE = {
@@ -68,7 +73,7 @@ class PrivateRay:
         }
         with (self.folder / "keeper.log").open("wb") as log:
             self._keeper = subprocess.Popen(
-                [sys.executable, "-P", "-m", __name__, str(self.folder), json.dumps(resources)],
+                [sys.executable, "-P", "-m", __name__, str(self.folder), json.dumps(resources), str(_ATTEMPTS)],
                 env=inherited | self.environment | own,
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
@@ -86,8 +91,10 @@ class PrivateRay:
 
     def stop(self) -> None:
         """Return once every process has ended."""
+        assert self._keeper.stdin
+        self._keeper.stdin.close()
         try:
-            self._keeper.communicate(timeout=60)
+            self._keeper.wait(60)
         except subprocess.TimeoutExpired:
             os.killpg(self._keeper.pid, signal.SIGKILL)
             self._keeper.wait()
@@ -100,29 +107,44 @@ def restore_home() -> None:
         os.environ["HOME"] = home
 
 
-def _keep(folder: str, resources: dict[str, Any]) -> None:
-    import psutil
-    import ray
-
-    answer = os.fdopen(os.dup(1), "w")
+def _keep(folder: str, resources: dict[str, Any], attempts: int) -> None:
+    answer = os.dup(1)
     os.dup2(2, 1)
+    watcher = threading.Thread(target=_end_with_server, args=(folder,))
+    watcher.start()
     try:
+        started = {"address": _start(folder, resources)}
+    except Exception as error:
+        if attempts > 1 and "timed out" in str(error):  # Ray's own limits are fixed, and a busy machine exceeds them
+            _kill_descendants()
+            os.dup2(answer, 1)
+            os.execv(sys.executable, [*sys.orig_argv[:-1], str(attempts - 1)])
+        started = {"error": " ".join(str(error).split())[:300]}
+    with contextlib.suppress(BrokenPipeError):
+        os.write(answer, f"{json.dumps(started)}\n".encode())
+    watcher.join()
+
+
+def _end_with_server(folder: str) -> None:
+    """Ray's processes hold nothing that is worth saving, and a frozen one would never end if it were asked to."""
+    os.read(0, 1)
+    _kill_descendants()
+    shutil.rmtree(folder, ignore_errors=True)
+    os.killpg(0, signal.SIGKILL)
+
+
+def _kill_descendants() -> None:
+    def running(process: psutil.Process) -> bool:
         try:
-            started = {"address": _start(folder, resources)}
-        except Exception as error:
-            started = {"error": " ".join(str(error).split())[:300]}
-        with contextlib.suppress(BrokenPipeError), answer:
-            print(json.dumps(started), file=answer)
-        sys.stdin.read()
-    finally:
-        # They hold nothing that is worth saving, and a frozen one would never end by itself.
-        processes = psutil.Process().children(recursive=True)
-        for process in processes:
-            with contextlib.suppress(psutil.Error):
-                if process.ppid() != os.getpid():
-                    process.kill()
-        ray.shutdown(wait_for_processes=True)
-        shutil.rmtree(folder, ignore_errors=True)
+            process.kill()
+            return process.status() != psutil.STATUS_ZOMBIE
+        except psutil.Error:
+            return False
+
+    deadline, doomed = time.monotonic() + 30, psutil.Process().children(recursive=True)
+    while (doomed := list(filter(running, doomed))) and time.monotonic() < deadline:
+        time.sleep(0.02)
+        doomed = list({*doomed, *psutil.Process().children(recursive=True)})
 
 
 def _start(folder: str, resources: dict[str, Any]) -> str:
@@ -144,4 +166,4 @@ def _start(folder: str, resources: dict[str, Any]) -> str:
 
 
 if __name__ == "__main__":
-    _keep(sys.argv[1], json.loads(sys.argv[2]))
+    _keep(sys.argv[1], json.loads(sys.argv[2]), int(sys.argv[3]))

@@ -46,6 +46,7 @@ class Router:
     async def start(self) -> str:
         """Begin to keep workers, if it has not yet. Returns the release that runs here."""
         if self._supervisor is None and tandem.__version__ == self._plan.version:
+            self._last_served = time.monotonic()  # a standby may have waited for days
             self._supervisor = asyncio.create_task(self._supervise())
         return tandem.__version__
 
@@ -99,8 +100,7 @@ class Router:
 
     async def overview(self) -> Overview:
         pool = self._pool
-        views = [link.view() for link in pool.links]
-        return Overview(os.getpid(), len(self._dispatcher), views, pool.lost, pool.start_failure)
+        return Overview(os.getpid(), len(self._dispatcher), pool.views(), pool.lost, pool.start_failure)
 
     def deliver(self, link: WorkerLink, parcels: list[Parcel]) -> None:
         for parcel in parcels:

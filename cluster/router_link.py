@@ -81,11 +81,11 @@ class RouterLink:
             failed_starts = 0 if self._session else failed_starts + 1
             self._attached.clear()
             self._set_serving(False)
-            if not await self._ask_head(self._deployment.stands):
-                raise Stopped(f"deployment {self._deployment.name!r} was stopped")
+            await self._check_deployment()
             if failed_starts == MOST_FAILED_STARTS:
                 raise StartupError(f"the router does not start on Ray's head ({reason}): is Tandem installed there?")
-            log.warning("the router is lost with %d request(s): %s", len(self._streams), reason)
+            level = logging.WARNING if self._has_served.is_set() else logging.INFO
+            log.log(level, "the router is lost with %d request(s): %s", len(self._streams), reason)
             self.routers_lost += 1
             streams, self._streams = self._streams, {}
             self._courier.clear()
@@ -136,13 +136,25 @@ class RouterLink:
         self._session = session
         self._silence.reset()
         self._attached.set()
-        await race(self._listen(), self._order(), self._keep_standby())
+        await race(self._listen(), self._order(), self._keep_standby(), self._watch_head())
 
     async def _keep_standby(self) -> None:
         await self._has_served.wait()  # until then the cores are better spent on loading
         await asyncio.sleep(STANDBY_DELAY)
-        await self._ask_head(self._succession.prepare_standby)
+        if not self.plan.placement.is_solitary:
+            await self._ask_head(self._succession.prepare_standby)
         await asyncio.Future()
+
+    async def _watch_head(self) -> None:
+        """Ray itself waits a minute for a head that has gone. On a private Ray the question is not worth the CPU."""
+        while not self.plan.placement.is_private:
+            await asyncio.sleep(HEAD_PATIENCE / 3)
+            await self._check_deployment()
+        await asyncio.Future()
+
+    async def _check_deployment(self) -> None:
+        if not await self._ask_head(self._deployment.stands):
+            raise Stopped(f"deployment {self._deployment.name!r} was stopped")
 
     async def _order(self) -> NoReturn:
         await self._router.expect.remote(await asyncio.shield(self._registry))

@@ -9,6 +9,7 @@ import logging
 import os
 import signal
 import socket
+import sys
 from collections.abc import Awaitable
 from typing import TYPE_CHECKING
 
@@ -123,6 +124,7 @@ class _Server:
         await in_thread(deployment.agree, "processors", intake.registry.fingerprints())
         link.expect(intake.registry.fingerprints())
         self._gateway.begin(intake, traits, link)
+        sys.setswitchinterval(0.001)  # a busy loop must not keep the threads of gRPC, Ray and the intake waiting
         gc.freeze()  # what was imported is never garbage, and walking it would stall every stream
         await startup.await_workers(settings, link)
         self._ready = True
@@ -138,5 +140,6 @@ class _Server:
 
     async def _undo_founding(self) -> None:
         """A deployment that never worked must not stand in the way of one with the fault put right."""
-        if self._settings.address and self._deployment and self._deployment.founded_here and not self._ready:
+        works = self._ready or (self._link and self._link.serving)
+        if self._settings.address and self._deployment and self._deployment.founded_here and not works:
             await asyncio.wait([in_thread(self._deployment.stop)], timeout=30)

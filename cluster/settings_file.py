@@ -20,7 +20,10 @@ class _Fault(Exception):
 def read_settings(path: Path, known: Collection[str]) -> dict[str, Any]:
     """The file's settings by name. A key may be spelled as its flag is; one with no value is left out."""
     try:
-        root = yaml.compose(path.expanduser().read_bytes(), yaml.SafeLoader)
+        content = path.expanduser().read_bytes()
+        if not content.strip():
+            raise StartupError(f"config file {path} is empty: write at least a comment in it, or leave it out")
+        root = yaml.compose(content, yaml.SafeLoader)
         return {} if root is None or root.tag == _NULL else _settings(root, known)
     except OSError as error:
         raise StartupError(f"config file {path} cannot be read: {error.strerror}") from None
@@ -29,6 +32,8 @@ def read_settings(path: Path, known: Collection[str]) -> dict[str, Any]:
     except yaml.MarkedYAMLError as error:  # its own text quotes the line, which may hold the API key
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         problem = ", ".join(filter(None, [error.context, error.problem]))
+        if "\N{NO-BREAK SPACE}".encode() in content:
+            problem += " (the file holds a no-break space: type a plain one)"
         raise StartupError(f"{path}, line {line}: not valid YAML: {problem}") from None
     except (yaml.YAMLError, RecursionError):
         raise StartupError(f"{path} is not YAML text: save it as UTF-8") from None
@@ -43,6 +48,8 @@ def _settings(root: yaml.Node, known: Collection[str]) -> dict[str, Any]:
             raise _Fault(key, f"{quote(key.value)} is not a setting: did you mean {nearest!r}?")
         if name in values:
             raise _Fault(key, f"{name} is set twice: keep one")
+        if name == "api_key" and not value.value:  # as a template leaves it when its secret is missing
+            raise _Fault(key, "api_key has no value: give it one, or remove the line to serve without a key")
         if value.tag == _NULL:
             values[name] = None
         elif name == "plugins":

@@ -45,18 +45,19 @@ def request_from_proto(message: pb.GenerateRequest | pb.TokenizeRequest) -> Requ
 def _plain(name: str, value: Any) -> Any:
     if isinstance(value, str | int | float):
         return value
+    # The length is checked first: copying a list of millions would stall other requests.
+    if len(value) > (most := _most_items(name)):
+        raise errors.InvalidRequest(f"{name}: must have at most {most} items (got {len(value)})")
     if name == "logit_bias":
         return dict(value)
-    # Far past any limit, a list is refused by its length alone: copying it first would stall other requests.
-    if len(value) > (most := limits.MAX_PROMPT_CHARS if isinstance(value[0], int) else limits.MAX_ALLOWED_TEXTS * 10):
-        raise errors.InvalidRequest(f"{name}: must have at most {_most_items(name) or most} items (got {len(value)})")
     if isinstance(value[0], Message):
         return [{field.name: getattr(item, field.name) for field in item.DESCRIPTOR.fields} for item in value]
     return value[:]
 
 
-def _most_items(name: str) -> int | None:
-    return next((rule.max_length for rule in Request.model_fields[name].metadata if hasattr(rule, "max_length")), None)
+def _most_items(name: str) -> int:
+    rules = Request.model_fields[name].metadata
+    return next((rule.max_length for rule in rules if hasattr(rule, "max_length")), limits.MAX_PROMPT_CHARS)
 
 
 def answer_to_proto(answer: Answer) -> pb.GenerateResponse:

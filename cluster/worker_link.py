@@ -31,6 +31,7 @@ class WorkerLink(Seat):
         self.adopted = adopted
         self.has_reported = False
         self.has_served = False
+        self.judged_at = 0.0
         self.faulted = False  # it has said itself what is wrong
         self.identity = Identity()
         self.registry: dict[str, str] | None = None  # known once its engine is up

@@ -8,6 +8,7 @@ import os
 import time
 from dataclasses import dataclass
 
+from tandem.protos import inference_pb2 as pb
 from tandem.workers.errors import InvalidRequest, StartupError
 from tandem.workers.protocol import EngineStats, Failed, Finished, FinishReason, Job, Logprob, Origin, Piece
 
@@ -25,6 +26,10 @@ def expected(prompt, count, seed=0, index=0):
     for place in range(count):
         tokens.append(next_token(tokens[-1], place, seed, index))
     return tokens[1:]
+
+
+def ask(tokens=5, pace=None, prompt=(5,), **fields):
+    return pb.GenerateRequest(prompt_token_ids=prompt, max_tokens=tokens, presence_penalty=pace, **fields)
 
 
 def spell(tokens):

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import re
+import shutil
 import signal
 import subprocess
 import sys
@@ -40,6 +41,14 @@ def until(condition, what="the condition", seconds=PATIENCE):
 def whole(messages):
     """A stream's messages as one `Answer`."""
     return join(map(wire.answer_from_proto, messages))
+
+
+def isolated():
+    """The start of a command that has loopback and no other network, and sees no process but its own."""
+    command = ["unshare", "--map-root-user", "--net", "--pid", "--fork", "--kill-child", "--mount-proc"]
+    command += ["sh", "-c", 'ip link set lo up && "$@"', "sh"]
+    works = shutil.which("unshare") and not subprocess.run([*command, "true"], capture_output=True).returncode
+    return command if works else None
 
 
 def is_running(pid):

@@ -1,0 +1,130 @@
+import inspect
+import os
+import re
+
+import pytest
+
+from tandem.cluster import cli_serve
+from tandem.cluster.settings import Settings
+from tandem.workers import limits
+from tandem.workers.errors import StartupError
+from tests.cluster.servers import ROOT
+
+
+@pytest.fixture(autouse=True)
+def no_variables(monkeypatch):
+    for name in [name for name in os.environ if name.startswith("TANDEM_")]:
+        monkeypatch.delenv(name)
+
+
+@pytest.fixture
+def from_file(tmp_path):
+    def load(content, **flags):
+        path = tmp_path / "tandem.yaml"
+        path.write_bytes(content if isinstance(content, bytes) else content.encode())
+        return Settings.load(flags, path)
+
+    return load
+
+
+def test_a_flag_beats_a_variable_and_a_variable_beats_the_file(from_file, monkeypatch):
+    monkeypatch.setenv("TANDEM_PORT", "2")
+    monkeypatch.setenv("TANDEM_WORKERS", "2")
+    monkeypatch.setenv("TANDEM_THREADS", "")
+    settings = from_file("port: 1\nworkers: 1\nthreads: 1\n", port=3, workers=None)
+    assert (settings.port, settings.workers, settings.threads) == (3, 2, 1)
+
+
+def test_a_variable_may_name_the_file(tmp_path, monkeypatch):
+    (tmp_path / "tandem.yaml").write_text("plugins:\n  boost: my_plugin:Boost\n")
+    monkeypatch.setenv("TANDEM_CONFIG", str(tmp_path / "tandem.yaml"))
+    assert Settings.load({}).engine_config().plugins == {"boost": "my_plugin:Boost"}
+
+
+def test_every_setting_has_a_flag_and_every_flag_a_setting():
+    flags = set(inspect.signature(cli_serve.serve).parameters) - {"config", "plugin"}
+    assert flags == set(Settings.model_fields) - {"plugins"}
+
+
+def test_the_manual_lists_every_setting_and_every_limit():
+    page = (ROOT / "docs/configuration.md").read_text()
+    assert [name for name in Settings.model_fields if f"| `{name}`" not in page] == []
+    stated = {name: float(value.replace(",", "")) for value, name in re.findall(r"\| ([\d,]+) \| `(MAX_\w+)` \|", page)}
+    assert stated == {name: value for name, value in vars(limits).items() if name.startswith("MAX_")}
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "max_context: 2048\ndraft: none\n",
+        "\ufeffmax_context: 2048\r\ndraft: none\r\n",
+        "max_context: 2048\ndraft: none\n".encode("utf-16"),
+        "---\n# a comment\nmax-context: '2048'\nDraft: none  \nworkers:\nthreads: null\n",
+        '{"max_context": 2048, "draft": "none"}',
+    ],
+)
+def test_the_file_is_read_as_people_save_it(from_file, content):
+    assert from_file(content) == Settings(max_context=2048, draft="none")
+
+
+def test_values_are_read_by_their_settings_type_and_not_by_yamls_guess(from_file):
+    settings = from_file("api_key: 0123\nname: no\nport: 0100\nmodel: 1.10\n")
+    assert (settings.read_api_key(), settings.name, settings.port, settings.model) == ("0123", "no", 100, "1.10")
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("port: 1\nmax_contxt: 5\n", "line 2: 'max_contxt' is not a setting: did you mean 'max_context'?"),
+        ("workers: 1\nworkers: 2\n", "line 2: 'workers' is set twice"),
+        ("max-queue: 1\nmax_queue: 2\n", "line 2: max_queue is set twice"),
+        ("workers: [1, 2]\n", "line 1: 'workers' takes one value"),
+        ("- workers: 1\n", "line 1: expected lines of the form"),
+        ("port: 1\n\tworkers: 2\n", "line 2: not valid YAML"),
+        ("model: caf\xe9\n".encode("latin-1"), "save it as UTF-8"),
+        ("port:\xa01\nworkers: 2\n", "no-break space"),
+        ("\n", "is empty"),
+        ("api_key:\n", "line 1: api_key has no value"),
+        ("workers: 0\n", "workers: Input should be greater than or equal to 1 (got '0')"),
+        ("heartbeat_timeout: nan\n", "heartbeat_timeout: "),
+        ("workers: 3\nmax_workers: 2\n", "max_workers: must be at least workers, 3 (got 2)"),
+        ("tls_cert: a.pem\n", "set both of tls_cert and tls_key"),
+        ("port: 8000\n", "http_port: must differ from port"),
+        ("address: ray://head:10001\n", "address: must be 'auto' or the HOST:PORT"),
+    ],
+)
+def test_a_fault_in_the_file_is_named(from_file, content, message):
+    with pytest.raises(StartupError, match=re.escape(message)):
+        from_file(content)
+
+
+@pytest.mark.parametrize("content", ['api_key: "hunter2\n', "api_key: hunter2: x\n", "api_key: hunter2é\n"])
+def test_no_error_quotes_the_api_key(from_file, content):
+    with pytest.raises(StartupError) as raised:
+        from_file(content).read_api_key()
+    assert "hunter2" not in str(raised.value)
+
+
+def test_an_empty_key_is_refused_rather_than_taken_for_none(tmp_path):
+    (tmp_path / "key").write_text("\n")
+    for settings in (Settings(api_key=""), Settings(api_key_file=tmp_path / "key")):
+        with pytest.raises(StartupError, match="not empty"):
+            settings.read_api_key()
+
+
+def test_listening_beyond_loopback_with_no_key_is_warned_of():
+    assert Settings().warnings() == Settings(host="::1").warnings() == []
+    assert "NO API KEY AND NO TLS" in Settings(host="0.0.0.0").warnings()[0]
+    assert Settings(host="0.0.0.0", api_key="k", tls_cert="c", tls_key="k").warnings() == []
+
+
+def test_a_misspelt_variable_is_warned_of(monkeypatch):
+    monkeypatch.setenv("TANDEM_WORKER", "2")
+    monkeypatch.setenv("TANDEM_SERVER", "elsewhere:1")
+    [warning] = Settings().warnings()
+    assert "did you mean TANDEM_WORKERS?" in warning
+
+
+def test_gateways_may_differ_in_their_doors_and_in_nothing_else():
+    assert Settings(port=1, api_key="k", drain_delay=5).shared() == Settings().shared()
+    assert Settings(max_context=99).shared() != Settings().shared()
