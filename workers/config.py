@@ -30,7 +30,9 @@ class EngineConfig(BaseModel):
     memory_share: float = Field(
         default=1.0, gt=0, le=1, description="The part of its machine's or GPU's memory that one worker may plan on."
     )
-    step_tokens: int = Field(default=256, ge=1, description="Most rows in one pass of the target.")
+    step_tokens: int | None = Field(
+        default=None, ge=1, description="Most prompt tokens in one pass of the target. Unset: 256, or 1024 on a GPU."
+    )
     max_sequences: int = Field(default=256, ge=1, description="Most choices that one worker runs at once.")
     plugins: dict[str, str] = Field(default={}, description="Further processors, as name: 'module:Class'.")
 

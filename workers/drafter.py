@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from tandem.workers.capacity import CATCH_UP_STEPS, ROWS_PER_SEQUENCE
 from tandem.workers.limits import MAX_DRAFT_TOKENS
 from tandem.workers.models.base import Batch, Model, Span
 from tandem.workers.odds import Kind
@@ -15,8 +16,6 @@ from tandem.workers.sampler import Row, Sampler, temperature, uses_rejection
 from tandem.workers.scheduler import Scheduler
 from tandem.workers.sequence import Sequence
 from tandem.workers.slot import Guess, Slot
-
-CATCH_UP_STEPS = 8  # in one pass the draft may catch up on this many times the target's token budget
 
 
 @dataclass(slots=True, eq=False)
@@ -96,7 +95,8 @@ class Drafter:
 
     def _free_guess(self, lane: Lane) -> Guess | None:
         slot, request = lane.slot, lane.slot.sequence.job.request
-        if self.lookups and request.constraint and (forced := lane.chain.forced(slot.history(len(slot.proposed)))):
+        constrained = self.lookups and slot.sequence.chain.constrained
+        if constrained and (forced := lane.chain.forced(slot.history(len(slot.proposed)))):
             return Guess(forced[0], Kind("forced"))
         lookup, sampled, guesses = slot.sequence.lookup, temperature(request) > 0, []
         if match := lookup.predicted(slot.proposed):
@@ -189,7 +189,7 @@ class Drafter:
 
     def _extend(self, lanes: list[Lane]) -> list[Lane]:
         """Propose each lane's last guess, as far as blocks are free and the pass has room."""
-        room = self.scheduler.step_tokens + 4 * self.scheduler.max_sequences - self.planner.rows
+        room = self.scheduler.step_tokens + ROWS_PER_SEQUENCE * self.scheduler.max_sequences - self.planner.rows
         lanes = [lane for lane in lanes[: max(0, room)] if self.scheduler.reserve(lane.slot.sequence, lane.length + 1)]
         for lane in lanes:
             lane.slot.proposed.append(lane.slot.guesses[-1].token)

@@ -4,19 +4,18 @@ import threading
 import time
 from typing import ClassVar
 
-import psutil
 import torch
 
 from tandem.workers.admission import Admission
 from tandem.workers.blocks import BlockPool
-from tandem.workers.capacity import pool_blocks
+from tandem.workers.capacity import Backoff, provision
 from tandem.workers.config import NO_DRAFT, EngineConfig
 from tandem.workers.costs import DRAFT_ROWS, TARGET_ROWS, CostCurve
 from tandem.workers.drafter import Drafter
-from tandem.workers.errors import RequestError
+from tandem.workers.errors import Overloaded, RequestError
 from tandem.workers.intake import Intake
 from tandem.workers.models.base import BLOCK_SIZE, Batch, Model
-from tandem.workers.models.load import free_memory, load_model
+from tandem.workers.models.load import load_model
 from tandem.workers.planner import Planner
 from tandem.workers.protocol import EngineStats, Failed, Finished, Job, Output, Piece
 from tandem.workers.request import Request
@@ -38,12 +37,15 @@ class SpeculativeEngine:
             return outputs
         started = time.perf_counter()
         with torch.no_grad():
-            self.drafter.propose(slots)
-            drafted = time.perf_counter()
-            logits = self.target.forward(Batch.pack([slot.span() for slot in slots]))
+            try:
+                self.drafter.propose(slots)
+                drafted = time.perf_counter()
+                logits = self.target.forward(Batch.pack([slot.span() for slot in slots]))
+            except torch.OutOfMemoryError:  # no sequence has changed yet
+                return outputs + self._adapt(starved=True)
             verdicts = self.verifier.verify(slots, logits)
         self._learn(verdicts, drafted - started, time.perf_counter() - drafted)
-        return outputs + self._commit(verdicts)
+        return outputs + self._commit(verdicts) + self._adapt(starved=any(verdict.starved for verdict in verdicts))
 
     def add(self, job: Job) -> None:
         self._admission.add(job)
@@ -56,8 +58,8 @@ class SpeculativeEngine:
     def stats(self) -> EngineStats:
         pool = self.scheduler.pool
         return EngineStats(
-            device=str(self.target.device),
-            device_memory_bytes=self._memory_bytes,
+            device=self.capacity.device,
+            device_memory_bytes=self.capacity.memory_bytes,
             used_blocks=pool.total - pool.free,
             total_blocks=pool.total,
             fork_failures=self.drafter.fork_failures,
@@ -72,26 +74,33 @@ class SpeculativeEngine:
         self.assemble(config, intake, target, draft)
 
     def assemble(
-        self, config: EngineConfig, intake: Intake, target: Model, draft: Model | None, seed: int | None = None
+        self,
+        config: EngineConfig,
+        intake: Intake,
+        target: Model,
+        draft: Model | None,
+        seed: int | None = None,
+        *,
+        as_gpu: bool = False,
     ) -> None:
-        """Set up around models that are already loaded. `seed` fixes what unseeded requests draw."""
+        """Set up around models that are already loaded. `seed` fixes what unseeded requests draw.
+
+        With `as_gpu`, models on CPU are sampled and verified as a GPU's are, in Triton's interpreter.
+        """
         self.intake, self.target = intake, target
         card, device = intake.card, target.device
-        models = [model for model in (target, draft) if model]
-        block_bytes = sum(model.block_bytes for model in models)
-        self._memory_bytes = psutil.virtual_memory().total
-        blocks = pool_blocks(config, intake.max_context, block_bytes, free_memory(device), device.type)
-        for model in models:
-            model.allocate(blocks)
+        self.capacity = provision(config, intake.max_context, target, draft)
+        blocks, step_tokens = self.capacity.blocks, self.capacity.step_tokens
         self.planner = Planner(
             CostCurve.measure(target, TARGET_ROWS, blocks * BLOCK_SIZE),
             CostCurve.measure(draft, DRAFT_ROWS, blocks * BLOCK_SIZE) if draft else None,
         )
-        sampler = Sampler(device, seed)
-        self.scheduler: Scheduler[Sequence] = Scheduler(BlockPool(blocks), config.step_tokens, config.max_sequences)
+        sampler = Sampler(device, seed, as_gpu=as_gpu)
+        self.scheduler: Scheduler[Sequence] = Scheduler(BlockPool(blocks), step_tokens, config.max_sequences)
+        self._backoff = Backoff(self.scheduler)
         lookups = config.draft_source != NO_DRAFT
         self.drafter = Drafter(draft, target.vocab_size, sampler, self.scheduler, self.planner, lookups=lookups)
-        self.verifier = Verifier(sampler, card.spelling, waves=device.type != "cpu")
+        self.verifier = Verifier(sampler, card.spelling, waves=as_gpu or device.type != "cpu")
         self._admission = Admission(card, intake.rules)
         self._fingerprints = intake.registry.fingerprints()
         self._jobs: dict[str, list[Sequence]] = {}  # each one's unfinished choices
@@ -107,6 +116,14 @@ class SpeculativeEngine:
                 for sequence in built:
                     self.scheduler.add(sequence)
         return outputs
+
+    def _adapt(self, *, starved: bool) -> list[Output]:
+        if not starved:
+            self._backoff.relax()
+        elif hopeless := self._backoff.shrink():
+            self.abort(hopeless.job.id)
+            return [Failed(hopeless.job.id, Overloaded("the GPU has no memory left for one token of this request"))]
+        return []
 
     def _learn(self, verdicts: list[Verdict], draft_seconds: float, target_seconds: float) -> None:
         for verdict in verdicts:

@@ -2,12 +2,13 @@
 
 import math
 import random
+from collections.abc import Sequence
 from dataclasses import dataclass
+from types import ModuleType
 
 import torch
 from torch import Tensor
 
-from tandem.workers import sampler_cpu
 from tandem.workers.errors import RequestError
 from tandem.workers.noise import shared_key
 from tandem.workers.processors.chain import Chain, process
@@ -26,6 +27,22 @@ def uses_rejection(request: Request) -> bool:
     return request.seed is None and temperature(request) > 0
 
 
+def upload(values: Sequence[float], like: Tensor) -> Tensor:
+    """Numbers on the device of `like`. Indexing by a list, or `torch.tensor(device=)`, would wait for a GPU."""
+    return torch.tensor(values).to(like.device, non_blocking=True)
+
+
+def _kernels(batched: bool) -> ModuleType:
+    """Imported late: each form needs a compiler, numba or Triton, that the other's machine may lack."""
+    if batched:
+        from tandem.workers import sampler_device
+
+        return sampler_device
+    from tandem.workers import sampler_cpu
+
+    return sampler_cpu
+
+
 @dataclass(frozen=True, slots=True)
 class Row:
     """The choice of one token: a sequence, after `depth` of this step's proposals."""
@@ -40,10 +57,10 @@ class Row:
 
 
 class Sampler:
-    def __init__(self, device: torch.device, seed: int | None = None) -> None:
-        """`seed` fixes the randomness of unseeded requests, for tests."""
+    def __init__(self, device: torch.device, seed: int | None = None, *, as_gpu: bool = False) -> None:
+        """`seed` fixes the randomness of unseeded requests, and `as_gpu` takes a GPU's kernels on CPU, for tests."""
         self._random = random.Random(seed)
-        self._kernels = sampler_cpu
+        self._kernels = _kernels(as_gpu or device.type != "cpu")
         row = torch.zeros(1, 4, device=device)  # compiles the kernels now, not in a request's step
         self._kernels.truncate(row, [2], [0.5], [-1.0])
         self._kernels.draw(row, [0])
@@ -56,12 +73,13 @@ class Sampler:
         ruled = [index for index, row in enumerate(rows) if row.chain]
         errors: dict[int, RequestError] = {}
         if ruled:
-            part = logits if len(ruled) == len(rows) else logits[ruled]
+            places = None if len(ruled) == len(rows) else upload(ruled, logits)
+            part = logits if places is None else logits.index_select(0, places)
             histories = [rows[index].slot.history(rows[index].depth) for index in ruled]
             failed = process([rows[index].chain for index in ruled], histories, part)
             errors = {ruled[index]: error for index, error in failed.items()}
-            if part is not logits:
-                logits[ruled] = part
+            if places is not None:
+                logits.index_copy_(0, places, part)
             if errors:
                 logits[list(errors)] = 0
         if any(temperature(row.request) for row in rows):
@@ -76,8 +94,8 @@ class Sampler:
     def correct(self, logits: Tensor, guesses: list[int], q: Tensor) -> Tensor:
         """Rejection sampling, as logits to draw from: the guess with min(1, p/q), else max(0, p - q)."""
         p = logits.softmax(-1)  # [rows, vocab]
-        guess = torch.tensor(guesses, device=logits.device)[:, None]
-        chance = torch.tensor([self._random.random() for _ in guesses], device=logits.device)[:, None]
+        guess = upload(guesses, logits)[:, None]
+        chance = upload([self._random.random() for _ in guesses], logits)[:, None]
         rest = (p - q).clamp_min_(0)
         # Where p and q differ by rounding alone, nothing is left to recover from.
         kept = (chance * q.gather(1, guess) < p.gather(1, guess)) | (rest.amax(-1, keepdim=True) == 0)
@@ -86,7 +104,7 @@ class Sampler:
     def _narrow(self, requests: list[Request], logits: Tensor) -> None:
         scales = [max(temperature(request) or 1.0, COLDEST) for request in requests]
         logits -= logits.amax(-1, keepdim=True)
-        logits /= torch.tensor(scales, device=logits.device)[:, None]
+        logits /= upload(scales, logits)[:, None]
         top_k = [request.top_k or 0 for request in requests]
         top_p = [float(request.top_p or 1) for request in requests]
         floor = [math.log(request.min_p) if request.min_p else -math.inf for request in requests]

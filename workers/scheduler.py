@@ -69,16 +69,20 @@ class Scheduler(Generic[S]):
             index += 1
         sequence.draft_computed = max(computed, index * BLOCK_SIZE)
 
+    def preempt(self) -> S:
+        """Send the youngest running sequence back to the head of the queue."""
+        youngest = self.running.pop()
+        self._vacate(youngest)
+        self.waiting.insert(0, youngest)
+        self.preemptions += 1
+        return youngest
+
     def _grow(self) -> bool:
         """Find a block for each running sequence's newest token. False if that preempted any."""
         before = self.preemptions
         for sequence in self.running:  # shrinks from its end as we go
             while not self.reserve(sequence, len(sequence.tokens)):
-                youngest = self.running.pop()
-                self._vacate(youngest)
-                self.waiting.insert(0, youngest)
-                self.preemptions += 1
-                if youngest is sequence:
+                if self.preempt() is sequence:
                     break
         return self.preemptions == before
 

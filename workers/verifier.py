@@ -5,13 +5,17 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from tandem.workers.errors import RequestError
+from tandem.workers.errors import Overloaded, RequestError
 from tandem.workers.limits import MAX_LOGPROBS
 from tandem.workers.processors.base import Tokens
 from tandem.workers.protocol import Logprob, Origin
-from tandem.workers.sampler import Row, Sampler
+from tandem.workers.sampler import Row, Sampler, upload
 from tandem.workers.slot import Slot
 from tandem.workers.spelling import Spelling
+
+WAVE_ROWS = 256  # sampled at once, which bounds the memory that the sampler takes
+
+_Scores = tuple[float, list[int], list[float]]  # a token's logprob, then the likeliest ids and theirs
 
 
 @dataclass(slots=True, eq=False)
@@ -23,6 +27,7 @@ class Verdict:
     origins: list[Origin] = field(default_factory=list)
     logprobs: list[Logprob] = field(default_factory=list)
     error: RequestError | None = None
+    starved: bool = False  # the device ran out of memory before its next token
 
     @property
     def accepted(self) -> int:
@@ -39,6 +44,13 @@ class Verdict:
         self.origins.append(origin)
         self.slot.sequence.append(token)
         self.open = origin is Origin.ACCEPTED and self.slot.sequence.finish is None
+
+    def starve(self) -> None:
+        """Stop here, and draw the next token in a later step. A stateful plugin cannot be asked for it twice."""
+        if self.open:
+            self.open, self.starved = False, True
+            if self.slot.sequence.chain.needs_replay:
+                self.error = Overloaded("the GPU ran out of memory while its processors ran: try again")
 
 
 class Verifier:
@@ -58,12 +70,17 @@ class Verifier:
         verdicts, row = [], 0
         for slot in slots:
             replayed = max(0, min(slot.end, slot.length - 1) - slot.sequence.next_row)
-            error = self._replay(slot, logits[row : row + replayed]) if replayed else None
+            try:
+                error = self._replay(slot, logits[row : row + replayed]) if replayed else None
+            except torch.OutOfMemoryError:
+                error = Overloaded("the GPU ran out of memory while its processors caught up: try again")
             verdicts.append(Verdict(slot, row + replayed, open=slot.samples and error is None, error=error))
             row += replayed + slot.samples + len(slot.proposed)
         live = verdicts
         while live := [verdict for verdict in live if verdict.open]:
-            self._decide([(verdict, depth) for verdict in live for depth in self._depths(verdict)], logits)
+            wave = [(verdict, depth) for verdict in live for depth in self._depths(verdict)]
+            for first in range(0, len(wave), WAVE_ROWS):
+                self._decide(wave[first : first + WAVE_ROWS], logits)
         return verdicts
 
     def _replay(self, slot: Slot, logits: Tensor) -> RequestError | None:
@@ -81,13 +98,12 @@ class Verifier:
         return range(depth, (len(verdict.slot.proposed) if at_once else depth) + 1)
 
     def _decide(self, wave: list[tuple[Verdict, int]], step_logits: Tensor) -> None:
-        rows = [Row(verdict.slot, depth, verdict.slot.sequence.chain) for verdict, depth in wave]
-        places = [verdict.first_row + depth for verdict, depth in wave]
-        logits = step_logits[places]  # a copy: logprobs are read from the untouched rows
-        errors = self.sampler.shape(rows, logits)
-        self._test_guesses(rows, logits)
-        tokens = self.sampler.draw(rows, logits).tolist()
-        asking = []
+        try:
+            tokens, errors, logprobs = self._draw(wave, step_logits)
+        except torch.OutOfMemoryError:
+            for verdict, _ in wave:
+                verdict.starve()
+            return
         for index, (verdict, _) in enumerate(wave):
             if not verdict.open:
                 continue
@@ -96,11 +112,25 @@ class Verifier:
                 verdict.open = False
                 continue
             verdict.take(tokens[index])
-            if rows[index].request.logprobs is not None:
-                asking.append(index)
+            if index in logprobs:
+                verdict.logprobs.append(self._spell(verdict, tokens[index], *logprobs[index]))
+
+    def _draw(
+        self, wave: list[tuple[Verdict, int]], step_logits: Tensor
+    ) -> tuple[list[int], dict[int, RequestError], dict[int, _Scores]]:
+        """All of a wave's work on the device. No sequence changes until it is done."""
+        rows = [Row(verdict.slot, depth, verdict.slot.sequence.chain) for verdict, depth in wave]
+        places = upload([verdict.first_row + depth for verdict, depth in wave], step_logits)
+        logits = step_logits.index_select(0, places)  # a copy: logprobs are read from the untouched rows
+        errors = self.sampler.shape(rows, logits)
+        self._test_guesses(rows, logits)
+        tokens = self.sampler.draw(rows, logits)
+        asking = [index for index, row in enumerate(rows) if row.request.logprobs is not None]
+        scores = []
         if asking:
-            raw = step_logits[[places[index] for index in asking]]
-            self._add_logprobs([wave[index][0] for index in asking], [tokens[index] for index in asking], raw)
+            picks = upload(asking, logits)
+            scores = _score(step_logits.index_select(0, places[picks]), tokens[picks].clamp_min(0))
+        return tokens.tolist(), errors, dict(zip(asking, scores, strict=True))
 
     def _test_guesses(self, rows: list[Row], logits: Tensor) -> None:
         """Rejection sampling, for the guesses that came with their q.
@@ -116,17 +146,19 @@ class Verifier:
                     guesses.append(guess.token)
                     qs.append(guess.q)
         if tested:
-            logits[tested] = self.sampler.correct(logits[tested], guesses, torch.stack(qs))
+            places = upload(tested, logits)
+            corrected = self.sampler.correct(logits.index_select(0, places), guesses, torch.stack(qs))
+            logits.index_copy_(0, places, corrected)
 
-    def _add_logprobs(self, verdicts: list[Verdict], tokens: list[int], logits: Tensor) -> None:
-        counts = [verdict.slot.sequence.job.request.logprobs or 0 for verdict in verdicts]
-        logprobs = logits.log_softmax(-1)
-        own = logprobs.gather(1, torch.tensor(tokens, device=logits.device)[:, None])[:, 0].tolist()
-        # Always as many as a request may ask for, so that ties fall the same way in every batch.
-        best = logprobs.topk(min(MAX_LOGPROBS, logprobs.shape[1]))
-        values, ids, spell = best.values.tolist(), best.indices.tolist(), self.spelling.token
-        for row, verdict in enumerate(verdicts):
-            top = tuple(
-                Logprob(i, value, spell(i)) for i, value in zip(ids[row][: counts[row]], values[row], strict=False)
-            )
-            verdict.logprobs.append(Logprob(tokens[row], own[row], spell(tokens[row]), top))
+    def _spell(self, verdict: Verdict, token: int, own: float, ids: list[int], values: list[float]) -> Logprob:
+        count, spell = verdict.slot.sequence.job.request.logprobs, self.spelling.token
+        top = tuple(Logprob(i, value, spell(i)) for i, value in zip(ids[:count], values, strict=False))
+        return Logprob(token, own, spell(token), top)
+
+
+def _score(logits: Tensor, tokens: Tensor) -> list[_Scores]:
+    logprobs = logits.log_softmax(-1)
+    # Always as many as a request may ask for, so that ties fall the same way in every batch.
+    best = logprobs.topk(min(MAX_LOGPROBS, logprobs.shape[1]))
+    own = logprobs.gather(1, tokens[:, None])[:, 0]
+    return list(zip(own.tolist(), best.indices.tolist(), best.values.tolist(), strict=True))

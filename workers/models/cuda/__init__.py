@@ -1,0 +1,1 @@
+"""Models on an NVIDIA GPU: Triton kernels over a paged pool, replayed from CUDA graphs."""

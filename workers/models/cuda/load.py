@@ -1,0 +1,88 @@
+"""From a checkpoint to a model on this worker's GPU, or to one line that says why not."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import torch
+
+from tandem.workers.config import EngineConfig
+from tandem.workers.errors import StartupError, quote
+from tandem.workers.models.base import Model
+from tandem.workers.models.cuda.memory import needing_memory, spare_bytes
+from tandem.workers.models.llama import Llama
+from tandem.workers.models.support import one_line, refusal
+from tandem.workers.models.weights import Weights
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig
+
+OLDEST_CAPABILITY = (8, 0)  # Ampere: the first with bfloat16, and the oldest that Triton supports
+
+
+def wants_gpu(config: EngineConfig) -> bool:
+    return config.device == "cuda" or (config.device == "auto" and torch.cuda.is_available())
+
+
+def open_gpu() -> torch.device:
+    """The first GPU that this process sees, which under Ray is its own, once a kernel has run on it."""
+    if not torch.cuda.is_available():
+        cause = "sees no GPU: check the driver with nvidia-smi" if torch.version.cuda else "is built without CUDA"
+        raise StartupError(f"device 'cuda' is not available: torch {torch.__version__} {cause}; see docs/gpu.md")
+    device = torch.device("cuda", 0)
+    card = torch.cuda.get_device_properties(device)
+    if (card.major, card.minor) < OLDEST_CAPABILITY:
+        raise StartupError(
+            f"{card.name} has compute capability {card.major}.{card.minor}, and Tandem needs 8.0: use --device cpu"
+        )
+    try:
+        from tandem.workers.models.cuda.rowwise import gate
+
+        gate(torch.zeros((1, 2), device=device)).tolist()
+    except Exception as error:  # Triton has no one type for a missing compiler, header, driver or cache folder
+        raise StartupError(
+            f"Triton cannot run a kernel on {card.name} ({one_line(error)}): it needs free GPU memory, a C compiler, "
+            "Python's headers and a writable TRITON_CACHE_DIR; see docs/gpu.md"
+        ) from error
+    return device
+
+
+def load_on_gpu(
+    folder: Path, architecture: PreTrainedConfig, weights: Weights, max_context: int, config: EngineConfig
+) -> Model:
+    if config.quantize:
+        raise StartupError(f"quantize {config.quantize!r} works on CPU only: leave it out, or use --device cpu")
+    device = open_gpu()
+    if config.memory_share < 1:  # so that a worker which overruns its share fails itself, and not its neighbour
+        torch.cuda.set_per_process_memory_fraction(config.memory_share, device)
+    dtype = torch.float16 if weights.dtype == torch.float16 else torch.bfloat16
+    needed, spare = weights.parameters * dtype.itemsize, spare_bytes(device, config.memory_share)
+    what, advice = f"model {quote(weights.name)}", "use a smaller model, or give each worker more of a GPU"
+    if needed > spare:
+        raise StartupError(f"{what} needs {needed / 1e9:.2f} GB of GPU memory and has {spare / 1e9:.2f} GB: {advice}")
+    with needing_memory(what, advice):
+        return build(folder, architecture, weights, max_context, device, dtype)
+
+
+def build(
+    folder: Path,
+    architecture: PreTrainedConfig,
+    weights: Weights,
+    max_context: int,
+    device: torch.device,
+    dtype: torch.dtype,
+) -> Model:
+    """With CPU as its device, the model runs in Triton's interpreter."""
+    if llama := Llama.read(architecture):
+        from tandem.workers.models.cuda.fused import GpuLlama
+
+        try:
+            return GpuLlama(llama, weights, max_context, device, dtype)
+        except ValueError as error:
+            raise refusal(weights.name, architecture, one_line(error)) from None
+    from tandem.workers.models.cuda.backend import GpuBackend
+    from tandem.workers.models.stock import StockModel, load_module
+
+    module = load_module(weights.name, folder, architecture, dtype).to(device)
+    return StockModel(weights.name, module, GpuBackend(device, dtype), max_context)
