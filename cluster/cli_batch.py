@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from tandem.cluster.cli_batch_files import Line, Results, read_lines
+from tandem.cluster.cli_batch_files import Line, Results, read_keys, read_lines
 from tandem.cluster.cli_options import connect_async, flags, request_options
 from tandem.cluster.cli_screen import as_text, complain
 from tandem.workers.errors import InvalidRequest, Overloaded, RequestError, TandemError, Unauthenticated, Unavailable
@@ -38,11 +38,7 @@ def batch(
     from rich.progress import MofNCompleteColumn, Progress
 
     defaults = _defaults(options)
-    if file.exists() and not file.is_file():
-        raise TandemError("the requests must be in a regular file, since they are read twice")
-    keys = [line.key for line in read_lines(file, defaults)]
-    if not keys:
-        raise TandemError(f"{str(file)!r} holds no requests")
+    keys = read_keys(file, defaults)
     output = output or file.with_suffix(".results.jsonl")
     console = Console(stderr=True)
     bar = Progress(

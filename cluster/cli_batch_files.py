@@ -30,6 +30,20 @@ class Line:
     fault: str | None = None
 
 
+def read_keys(path: Path, defaults: Mapping[str, Any]) -> list[str]:
+    """The key of each request. A file of another kind is refused whole, and not once for each of its lines."""
+    if path.exists() and not path.is_file():
+        raise TandemError(f"{quote(str(path))} must be a regular file, since it is read twice")
+    keys, faults = [], []
+    for line in read_lines(path, defaults):
+        keys.append(line.key)
+        if line.fault:
+            faults.append(f": line {line.number} {line.fault}; `jq -c '.[]'` turns a JSON array into lines")
+    if len(faults) == len(keys):
+        raise TandemError(f"{quote(str(path))} holds no requests{''.join(faults[:1])}")
+    return keys
+
+
 def read_lines(path: Path, defaults: Mapping[str, Any]) -> Iterator[Line]:
     """Every line that is not blank. One that cannot be read comes with its `fault`."""
     seen: Counter[str] = Counter()

@@ -23,7 +23,7 @@ class NotJson(InvalidRequest):
 
 _CLIENT = "invalid_request_error"
 # Status, type and code. SDKs retry 429 and 5xx, so a field that the engine lacks is 400, not 501.
-_BY_CLASS = {
+_BY_CLASS: dict[type[RequestError], tuple[int, str, str]] = {
     UnknownModel: (404, _CLIENT, "model_not_found"),
     TooLarge: (413, _CLIENT, "request_too_large"),
     NotJson: (415, _CLIENT, "unsupported_media_type"),

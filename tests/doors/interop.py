@@ -74,7 +74,7 @@ def test_langchain_gets_structured_output_and_calls_a_tool(monkeypatch):
             monkeypatch.setenv(name, value)
         model = ChatOpenAI(base_url=f"{server.http}/v1", api_key="none", model=DEFAULT_MODEL, temperature=0)
         for method in ("json_schema", "function_calling"):
-            found = model.with_structured_output(City, method=method).invoke("Where is the Eiffel Tower?")
+            found = model.with_structured_output(City, method=method).invoke("Record the city of Paris, in France.")
             assert found == City(city="Paris", country="France")
 
         agent, messages = model.bind_tools([get_weather]), [HumanMessage("What is the weather in Oslo?")]

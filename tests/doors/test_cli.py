@@ -1,7 +1,11 @@
 """The installed `tandem` command, against a real server."""
 
 import json
+import os
+import pty
 import re
+import select
+import signal
 import socket
 import subprocess
 import sys
@@ -12,6 +16,7 @@ from tandem import Choice, Logprob, Origin
 from tandem.cluster.cli_options import request_options
 from tandem.cluster.cli_screen import Painter
 from tandem.cluster.client_options import Options
+from tests.cluster.servers import until
 from tests.doors.conftest import MODEL, user
 
 HOSTILE = "a\x1b[2J\x1b]0;title\x07\r\x9b[bold red]b[/]"
@@ -85,6 +90,49 @@ def test_chat_remembers_the_conversation_until_it_is_cleared(run, client):
     assert second != afresh and done.stdout == "".join(
         text.removesuffix("\n") + "\n" for text in (first, second, afresh)
     )
+
+
+class Terminal:
+    """A command whose three streams are a terminal."""
+
+    def __init__(self, env, *arguments):
+        self.keys, theirs = pty.openpty()
+        self.process = subprocess.Popen(
+            ["tandem", *map(str, arguments)],
+            env=env | {"TERM": "xterm", "COLUMNS": "200"},
+            preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+            **dict.fromkeys(("stdin", "stdout", "stderr"), theirs),
+        )
+        self._unread = b""
+
+    def wait_for(self, text):
+        def is_shown():
+            while select.select([self.keys], [], [], 0)[0]:
+                self._unread += os.read(self.keys, 4096)
+            return text in self._unread
+
+        until(is_shown, repr(text), seconds=60)
+        self._unread = self._unread.partition(text)[2]
+
+
+def test_ctrl_c_in_a_chat_stops_the_answer_and_not_the_chat(shell_env, smol_server):
+    terminal = Terminal(shell_env, "chat", "--ignore-eos", *say("Well then"))
+    terminal.wait_for(b"> ")
+    os.write(terminal.keys, b"Hi\n")
+    terminal.wait_for(b"Well")
+    terminal.process.send_signal(signal.SIGINT)
+    terminal.wait_for(b"> ")
+    until(smol_server.is_idle, seconds=30)
+    os.write(terminal.keys, b"/exit\n")
+    assert terminal.process.wait(30) == 0
+
+
+def test_batch_shows_a_bar_on_a_terminal_and_its_errors_stay_text(shell_env, tmp_path):
+    (tmp_path / "in").write_text('{"prompt": "a", "max_tokens": 1}\n[red]x[/]\x1b[2J\n')
+    terminal = Terminal(shell_env, "batch", tmp_path / "in")
+    for text in (rb"[red]x[/]\x1b[2J", b"2/2", b"1 answered, 1 failed"):
+        terminal.wait_for(text)
+    assert terminal.process.wait(30) == 1
 
 
 def test_status_is_a_table_or_json(run):

@@ -8,7 +8,7 @@ import pytest
 
 from tandem import Completion, Overloaded, TandemError, Unavailable
 from tandem.cluster import cli_batch
-from tandem.cluster.cli_batch_files import Line, Results, read_lines
+from tandem.cluster.cli_batch_files import Line, Results, read_keys, read_lines
 from tests.cluster.servers import until
 from tests.doors.conftest import user
 
@@ -122,6 +122,12 @@ def test_a_line_that_cannot_be_read_spoils_no_other(tmp_path, data, said):
     (tmp_path / "in").write_bytes(data + '\n{"prompt": "a\u2028b"}\n'.encode())
     bad, good = read_lines(tmp_path / "in", {})
     assert said in bad.fault and (good.number, good.fields) == (2, {"prompt": "a\u2028b"})
+
+
+@pytest.mark.parametrize(("text", "said"), [("\n", "no requests$"), (json.dumps([{"prompt": "a"}], indent=1), "array")])
+def test_a_file_that_is_not_json_lines_is_refused_whole(tmp_path, text, said):
+    with pytest.raises(TandemError, match=said):
+        read_keys(write(tmp_path / "in", text), {})
 
 
 def test_a_busy_or_absent_server_is_waited_for_and_never_blamed_on_a_line(monkeypatch):

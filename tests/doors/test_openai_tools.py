@@ -15,6 +15,7 @@ from tandem.cluster.openai_calls import CallReader
 from tandem.cluster.openai_prompts import chat_request, native_dialect
 from tandem.cluster.openai_tools import LIST, Dialect, call_head
 from tandem.workers.card import ModelCard
+from tandem.workers.errors import InvalidRequest
 from tandem.workers.processors import grammars
 from tandem.workers.processors.vocabulary import vocabulary_of
 from tandem.workers.tiny import CHAT_TEMPLATE, tiny_tokenizer
@@ -221,3 +222,29 @@ def test_a_marker_inside_a_json_answer_is_no_call():
     text = json.dumps({"a": "<tool_call>", "b": {"name": "x", "arguments": {}}})
     assert read(text, [0, 1, 9], json_content=True) == (text, [])
     assert read(LIST.write([TIME]), [0, 1, 9], json_content=True) == ("", [("time", {})])
+
+
+KEYWORDS = st.sampled_from(
+    ["type", "properties", "required", "$ref", "oneOf", "allOf", "enum", "format", "pattern", "a"]
+)
+JUNK = st.recursive(
+    st.sampled_from([None, True, 1.5, "a", "object", "date", "#", "#/properties/a", '"\n}']),
+    lambda inner: st.lists(inner, max_size=2) | st.dictionaries(KEYWORDS, inner, max_size=3),
+    max_leaves=6,
+)
+
+
+@pytest.fixture(scope="module")
+def tool_card():
+    return card_with(TOOL_TEMPLATE)
+
+
+@given(parameters=st.dictionaries(KEYWORDS, JUNK, max_size=3), arguments=st.sampled_from(["", "{", '"\\ud800"', "NaN"]))
+def test_any_schema_and_any_earlier_call_give_a_request_or_a_refusal_that_names_the_field(
+    tool_card, parameters, arguments
+):
+    earlier = {"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": arguments}}]}
+    try:
+        assert request_for(tool_card, tools=function(parameters), messages=[*ASK, earlier]).grammar
+    except InvalidRequest as error:
+        assert str(error).encode().startswith((b"tools: ", b"prompt: "))
