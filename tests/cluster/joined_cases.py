@@ -40,6 +40,7 @@ def assert_moves_on(first, call):
 @pytest.fixture(scope="module")
 def story():
     assert "TINY_MODEL" in os.environ, "run test_deployment.py, which provides the namespaces"
+    os.environ["CUDA_VISIBLE_DEVICES"] = "0"  # so that a node may declare one; the free engine never touches it
     return Story()  # every process ends with the namespace
 
 

@@ -16,6 +16,6 @@ def test_a_deployment_on_a_cluster_of_several_nodes(tiny_model):
     with tempfile.TemporaryDirectory(dir="/tmp") as home:  # short, for the sake of Ray's socket files
         Path(home, "ray_bootstrap_config.yaml").write_text("{}\n")
         own = {"HOME": home, "RAY_TMPDIR": home, "RAY_worker_niceness": str(os.nice(0)), "TINY_MODEL": tiny_model}
-        cases = [sys.executable, "-m", "pytest", "-x", "-p", "no:cacheprovider", "tests/cluster/joined_cases.py"]
+        cases = [sys.executable, "-m", "pytest", "-x", "--tb=short", "tests/cluster/joined_cases.py"]
         done = subprocess.run([*namespace, *cases], cwd=ROOT, env=os.environ | own, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
