@@ -11,6 +11,7 @@ from tandem.workers.config import EngineConfig
 from tandem.workers.errors import StartupError, quote
 from tandem.workers.hub import fetch
 from tandem.workers.models.base import Model
+from tandem.workers.models.cuda.load import load_on_gpu, wants_gpu
 from tandem.workers.models.llama import Llama
 from tandem.workers.models.machine import free_ram, usable_cores
 from tandem.workers.models.support import context_of, read_config
@@ -24,26 +25,19 @@ INT8_BYTES = 1.04  # of one weight, with its share of a scale
 
 def load_model(name: str, config: EngineConfig, *, draft: bool = False) -> Model:
     """A hub id or a folder as a model without a KV pool yet. On CPU a draft's weights are rounded to 8 bits."""
-    if config.device == "cuda":
-        raise StartupError("device 'cuda' is not available in this build: use 'cpu'")
     folder = fetch(name)
     architecture = read_config(name, folder)
     weights = Weights(name, folder)
     max_context = min(context_of(architecture), config.max_context or context_of(architecture))
+    if wants_gpu(config):
+        return load_on_gpu(folder, architecture, weights, max_context, config)
     int8 = draft or config.quantize == "int8"
-    _check_room(name, int(weights.parameters * INT8_BYTES) if int8 else weights.stored_bytes, torch.device("cpu"))
+    _check_room(name, int(weights.parameters * INT8_BYTES) if int8 else weights.stored_bytes)
     return _load_on_cpu(folder, architecture, weights, max_context, config.threads or usable_cores(), int8)
 
 
-def free_memory(device: torch.device | str) -> int:
-    """The bytes that this process can still take on `device`."""
-    if torch.device(device).type == "cuda":
-        return torch.cuda.mem_get_info(device)[0]
-    return free_ram()
-
-
-def _check_room(name: str, needed: int, device: torch.device) -> None:
-    if needed > (free := free_memory(device)):
+def _check_room(name: str, needed: int) -> None:
+    if needed > (free := free_ram()):
         raise StartupError(
             f"model {quote(name)} needs {needed / 1e9:.2f} GB of memory and {free / 1e9:.2f} GB is free: "
             "use a smaller model, fewer workers or --quantize int8"

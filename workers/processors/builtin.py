@@ -106,17 +106,17 @@ def cells(logits: Tensor, rows: Sequence[int], ids: Sequence[Ids]) -> Tensor:
     """Where each row's own token ids lie in `logits`, for `take` and `put_`."""
     width = logits.shape[1]
     places = np.concatenate([some + row * width for row, some in zip(rows, ids, strict=True)])
-    return torch.from_numpy(places).to(logits.device)
+    return torch.from_numpy(places).to(logits.device, non_blocking=True)
 
 
 def spread(logits: Tensor, per_row: NDArray[Any], ids: Sequence[Ids]) -> Tensor:
     """Each row's value once for each of its ids, in the order of `cells`."""
-    return torch.from_numpy(per_row.repeat([len(some) for some in ids])).to(logits.device)
+    return torch.from_numpy(per_row.repeat([len(some) for some in ids])).to(logits.device, non_blocking=True)
 
 
 def add(logits: Tensor, rows: Sequence[int], ids: Sequence[Ids], amounts: Sequence[NDArray[Any]]) -> None:
     """Add to each row's logits at its own distinct ids."""
-    joined = torch.from_numpy(np.concatenate(amounts, dtype=np.float32)).to(logits.device)
+    joined = torch.from_numpy(np.concatenate(amounts, dtype=np.float32)).to(logits.device, non_blocking=True)
     logits.put_(cells(logits, rows, ids), joined, accumulate=True)
 
 
