@@ -7,6 +7,7 @@ docs/performance.md says what the folder holds. Run it on a machine that does no
 
 import argparse
 import json
+import re
 import tempfile
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
@@ -108,25 +109,32 @@ class Comparison:
 
     def tune(self) -> None:
         """Find llama-server's best flags, on prompts that no comparison uses."""
-        peer = self.results["peer"] = {"prefill": {}, "weights": {}, "decode": {}, "int8": {}}
+        peer = self.results["peer"] = {"prefill": {}, "weights": {}, "decode": {}, "sampled": {}, "int8": {}}
         for flags in PEER_WEIGHTS:
             with self.llama(flags) as llama:
                 timings = [llama(Prompt("trial", conversation(NOTICE * 2), GREEDY | {"max_tokens": 12}))]
             peer["prefill"][flags], peer["weights"][flags] = prefill_rate(timings), decode_rate(timings)
-        trial = asking(self.short[-4:], max_tokens=32)
-        for name, weights in (("decode", self.best("weights")), ("int8", "-m target-q8.gguf")):
+        trial, best = asking(self.short[-4:], max_tokens=32), self.best("weights")
+        for name, weights in (("decode", best), ("int8", re.sub(r"target-\w+", "target-q8", best))):
             for flags in (f"{weights} {draft}".strip() for draft in PEER_DRAFTS):
                 with self.llama(flags) as llama:
                     peer[name][flags] = decode_rate(run(llama, trial))
+        for flags in sorted(peer["decode"], key=peer["decode"].get)[-3:]:
+            with self.llama(flags) as llama:
+                peer["sampled"][flags] = decode_rate(run(llama, asking(trial, **SAMPLED | {"max_tokens": 32})))
         print(json.dumps(peer, indent=1), flush=True)
 
     def decode(self) -> None:
-        """Each prompt greedy and then sampled, so that both sides find it in their caches the second time."""
+        """Each prompt greedy and then sampled, so that a server finds it in its cache the second time."""
         both = [each for prompt in self.prompts[:PROMPT_COUNT] for each in (prompt, *asking([prompt], **SAMPLED))]
-        with self.llama(flags := self.best("decode")) as llama:
-            ours, theirs = in_turns(both, self.ours, llama)
-        self.record("decode, greedy", decode_rate, ours[::2], {flags: theirs[::2]})
-        self.record("decode, sampled with penalties", decode_rate, ours[1::2], {flags: theirs[1::2]})
+        greedy, sampled = self.best("decode"), self.best("sampled")
+        with ExitStack() as stack:
+            peers = {flags: stack.enter_context(self.llama(flags)) for flags in {greedy, sampled}}
+            ours, theirs = in_turns(
+                both, self.ours, lambda p: peers[sampled if p.options["temperature"] else greedy](p)
+            )
+        self.record("decode, greedy", decode_rate, ours[::2], {greedy: theirs[::2]})
+        self.record("decode, sampled with penalties", decode_rate, ours[1::2], {sampled: theirs[1::2]})
 
     def structured(self) -> None:
         settings = list(dict.fromkeys([self.best("decode"), f"{self.best('weights')} {PEER_DRAFTS[3]}"]))
@@ -190,7 +198,7 @@ class Comparison:
 
     def _under_load(self, name: str, server: Tandem) -> None:
         with server.awake():
-            for streams, tokens in ((1, 48), (8, 24), (32, 12)):
+            for streams, tokens in ((1, 64), (8, 48), (32, 32)):
                 prompts = [self.short[index % 4] for index in range(streams)]
                 # A prompt of whole blocks and one token more is cached but for that token.
                 ids = [server.client.tokenize(prompt.input) for prompt in prompts]

@@ -13,6 +13,7 @@ from collections.abc import Callable
 
 import numpy as np
 
+from tandem.workers.capacity import STEP_TOKENS
 from tandem.workers.config import DEFAULT_MODEL, EngineConfig
 from tandem.workers.models.base import BLOCK_SIZE, Batch, Span
 from tandem.workers.models.cpu.chip import host
@@ -136,7 +137,7 @@ def main() -> None:
     limits = Limits(options.threads, max(PROBE_BYTES, model.weight_bytes))  # as long a read as a pass makes
     report_rows(model, limits, options.repeats)
     report_context(model, limits, options.repeats)
-    report_prefill(model, config.step_tokens)
+    report_prefill(model, STEP_TOKENS["cpu"])
 
 
 if __name__ == "__main__":

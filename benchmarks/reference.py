@@ -38,7 +38,10 @@ def reference(model: str, prompts: list[Prompt], tokens: int) -> list[tuple[list
     return answers
 
 
-def judge(way: str, answers: list[tandem.Completion], expected: list[tuple[list[int], list[float]]]) -> bool:
+def judge(
+    way: str, answers: list[tandem.Completion], expected: list[tuple[list[int], list[float]]], setting: tuple[bool, int]
+) -> bool:
+    """`setting` is whether there should have been proposals, and how many workers should have answered."""
     equal = ties = 0
     for answer, (tokens, gaps) in zip(answers, expected, strict=True):
         parted = next(
@@ -51,7 +54,7 @@ def judge(way: str, answers: list[tandem.Completion], expected: list[tuple[list[
         f"{way}: {equal} of {len(answers)} equal, {ties} tied; {drafted} proposals, {len(workers)} worker(s)",
         flush=True,
     )
-    return equal + ties == len(answers)
+    return equal + ties == len(answers) and (drafted > 0, len(workers)) == setting
 
 
 def main() -> None:
@@ -75,7 +78,7 @@ def main() -> None:
             server.ready_workers(workers)
             with ThreadPoolExecutor(len(prompts) if workers > 1 else 1) as pool:
                 asked = [pool.submit(client.chat, p.input, max_tokens=arguments.tokens, temperature=0) for p in prompts]
-            passed &= judge(way, [future.result() for future in asked], expected)
+            passed &= judge(way, [future.result() for future in asked], expected, (draft != "none", workers))
     sys.exit(not passed)
 
 

@@ -16,7 +16,7 @@ from tandem.workers import sampler
 from tandem.workers.config import EngineConfig
 from tandem.workers.engine import SpeculativeEngine
 from tandem.workers.processors.chain import Chain
-from tandem.workers.protocol import Finished, Origin, Piece
+from tandem.workers.protocol import Failed, Finished, Origin, Piece
 
 PENALTIES = {"repetition_penalty": 1.3, "frequency_penalty": 0.5, "presence_penalty": 0.3}
 
@@ -28,6 +28,8 @@ def answer(engine: SpeculativeEngine, prompt: Prompt, after_first: Callable[[], 
         pieces += engine.step()
     after_first()
     while not isinstance(pieces[-1], Finished):
+        if isinstance(pieces[-1], Failed):
+            raise pieces[-1].error
         pieces += engine.step()
     return pieces
 

@@ -99,6 +99,7 @@ class Llama:
                 if figures := event.get("timings"):
                     timing.mark(figures["predicted_n"] - len(timing.pieces))
                     timing.prompt_tokens = figures["prompt_n"] + figures.get("cache_n", 0)
+                    timing.cached_tokens = figures.get("cache_n", 0)
                     timing.drafted, timing.accepted = figures.get("draft_n", 0), figures.get("draft_n_accepted", 0)
                 elif event["choices"][0]["delta"].get("content"):
                     timing.mark(1)

@@ -28,6 +28,7 @@ class Timing:
     start: float = field(default_factory=time.perf_counter)
     pieces: list[tuple[float, int]] = field(default_factory=list)  # when each came, with how many tokens
     prompt_tokens: int = 0
+    cached_tokens: int = 0
     drafted: int = 0
     accepted: int = 0
 
@@ -42,6 +43,7 @@ class Summary:
 
     requests: int
     prompt_tokens: int
+    cached_share: float  # of the prompt tokens: a repeated prompt's first token comes sooner
     output_tokens: int
     first_token_median: float
     first_token_p99: float
@@ -65,7 +67,7 @@ def timed(client: Calls, **options: Any) -> Contender:
             for piece in stream:
                 timing.mark(sum(len(choice.token_ids) for choice in piece.choices))
             usage = stream.result().usage
-        timing.prompt_tokens = usage.prompt_tokens
+        timing.prompt_tokens, timing.cached_tokens = usage.prompt_tokens, usage.cached_tokens
         timing.drafted, timing.accepted = usage.drafted_tokens, usage.accepted_tokens
         return timing
 
@@ -87,9 +89,11 @@ def summarize(timings: Sequence[Timing]) -> Summary:
     decoded = sum(count for timing in timings for _, count in timing.pieces[1:])
     tokens = decoded + sum(timing.pieces[0][1] for timing in timings)
     drafted = sum(timing.drafted for timing in timings)
+    prompt_tokens = sum(timing.prompt_tokens for timing in timings)
     return Summary(
         requests=len(timings),
-        prompt_tokens=sum(timing.prompt_tokens for timing in timings),
+        prompt_tokens=prompt_tokens,
+        cached_share=sum(timing.cached_tokens for timing in timings) / max(1, prompt_tokens),
         output_tokens=tokens,
         first_token_median=float(np.median(waits)),
         first_token_p99=float(np.percentile(waits, 99)),

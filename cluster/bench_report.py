@@ -14,6 +14,7 @@ from tandem.cluster.cli_screen import as_text
 
 _COLUMNS = (  # heading, field, scale, format
     ("requests", "requests", 1, "d"),
+    ("prompt\ncached", "cached_share", 1, ".0%"),
     ("first token\nmedian ms", "first_token_median", 1000, ".0f"),
     ("\np99", "first_token_p99", 1000, ".0f"),
     ("per token\nms", "time_per_token", 1000, ".1f"),

@@ -9,8 +9,8 @@ from tandem.workers.models.base import Batch, Model, Span
 TARGET_ROWS = (1, 2, 3, 4, 5, 6, 7, 8, 12, 18, 36, 72, 144, 288)
 DRAFT_ROWS = (1, 4, 12, 48, 288)
 ROUNDS = 2  # the faster counts: another process may have taken the first
-ROUND_SECONDS = 1.6  # a round stops here, and larger passes are extrapolated
-LINEAR_FROM = 2.0  # or at a pass this many times one row's: it is bound by arithmetic, so cost follows rows
+ROUND_SECONDS = 1.6  # after these, a round goes on in strides that double the rows
+LINEAR_FROM = 2.0  # it ends at a pass this many times one row's: that is bound by arithmetic, so cost follows rows
 LEVEL_GAIN, SHAPE_GAIN = 0.2, 0.05
 
 
@@ -33,12 +33,15 @@ class CostCurve:
         sizes = tuple(rows for rows in sizes if rows <= min(capacity, model.max_context))
         _time_pass(model, 1)  # faults the pages in
         for _ in range(ROUNDS):
-            spent = 0.0
+            spent, last = 0.0, 0
             for rows in sizes:
+                hurried = spent > ROUND_SECONDS
+                if hurried and rows < 2 * last:
+                    continue
                 taken = _time_pass(model, rows)
                 seconds[rows] = min(taken, seconds.get(rows, taken))
-                spent += taken
-                if (spent > ROUND_SECONDS and rows > 1) or (rows >= 12 and taken > LINEAR_FROM * seconds[1]):
+                spent, last = spent + taken, rows
+                if rows >= (6 if hurried else 8) and taken > LINEAR_FROM * seconds[1]:
                     break
         return cls(seconds)
 

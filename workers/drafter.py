@@ -80,9 +80,13 @@ class Drafter:
 
     def learn(self, slot: Slot, tokens: list[int]) -> None:
         """Score each guess that verification reached against the token that came."""
+        odds, form = self.planner.odds, slot.sequence.form
+        form.fade()
         for guess, token in zip(slot.guesses, tokens, strict=False):
+            if guess.kind.source == "draft":
+                form.record(odds.of(guess.kind), guess.token == token)
             for scored in filter(None, (guess, guess.runner_up)):
-                self.planner.odds.record(scored.kind, scored.token == token)
+                odds.record(scored.kind, scored.token == token)
 
     def _open(self, slot: Slot) -> Lane | None:
         sequence = slot.sequence
@@ -124,7 +128,7 @@ class Drafter:
             if not lane.fixed:
                 sequence = lane.slot.sequence
                 left = sequence.job.max_tokens - sequence.produced
-                worths[lane] = planner.draft_worth(lane.survival, lane.lag, left, len(live))
+                worths[lane] = planner.draft_worth(lane.survival * sequence.form.factor, lane.lag, left, len(live))
         ranked = sorted(worths, key=worths.__getitem__, reverse=True)
         count = planner.drafts_worth([worths[lane] for lane in ranked])
         if ranked and not count and not ranked[0].slot.proposed and planner.affords_probe(ranked[0].lag):
@@ -181,7 +185,8 @@ class Drafter:
         """Hand every guess to the verifier, and propose those that are worth a row of the target's pass."""
         for lane, guess in guesses.items():
             lane.slot.guesses.append(guess)
-            lane.survival *= self.planner.odds.of(guess.kind)
+            form = lane.slot.sequence.form.factor if guess.kind.source == "draft" else 1.0
+            lane.survival *= self.planner.odds.of(guess.kind) * form
         going_on = [lane for lane, guess in guesses.items() if not lane.slot.sequence.ends_on(guess.token)]
         fixed = self._extend([lane for lane in going_on if lane.fixed])
         ranked = sorted((lane for lane in going_on if not lane.fixed), key=lambda lane: -lane.survival)

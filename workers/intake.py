@@ -61,6 +61,7 @@ class Intake:
         self.rules.check(request)
         # No answer is longer than the context, so neither is the useful part of a prediction.
         prediction = self._ids(request.prediction[: self.max_context * self._longest_token])[: 2 * self.max_context]
+        prediction = tuple(token for token in prediction if token < self.card.vocab_size)  # a tokenizer may have more
         return Job(job_id, request, prompt, min(request.max_tokens or room, room), prediction)
 
     def tokenize(self, request: Request) -> tuple[int, ...]:

@@ -7,6 +7,7 @@ from typing import Literal, NamedTuple
 CONFIDENCE_EDGES = (0.1, 0.2, 0.3, 0.45, 0.6, 0.75, 0.9, 0.97)
 PRIOR_WEIGHT = 3.0  # a kind's prior counts as this many trials
 MEMORY = 0.99  # what is left of a kind's past after each new trial
+FORM_MEMORY, FORM_FADE, FORM_SLACK = 0.95, 0.995, 1.0
 RECENT = 48  # the draft's last guesses stand for its next
 
 
@@ -49,3 +50,30 @@ class Odds:
     def draft_outlook(self) -> list[tuple[float, float]]:
         """What to expect of the draft's next guess, as (chance, odds of being right) for each kind."""
         return [(count / len(self._recent), self.of(kind)) for kind, count in Counter(self._recent).items()]
+
+
+class Form:
+    """How one sequence's recent guesses from the draft have fared, against the worker's odds for them.
+
+    The worker's odds learn over hundreds of guesses. This learns over a handful, and so notices a text
+    that the draft cannot follow.
+    """
+
+    __slots__ = ("_expected", "_right")
+
+    def __init__(self) -> None:
+        self._right = self._expected = 0.0
+
+    @property
+    def factor(self) -> float:
+        """At most 1, and 1 for a run of bad luck that is no longer than usual."""
+        return min(1.0, (self._right + FORM_SLACK) / max(self._expected, FORM_SLACK))
+
+    def record(self, odds: float, was_right: bool) -> None:
+        self._right = FORM_MEMORY * self._right + was_right
+        self._expected = FORM_MEMORY * self._expected + odds
+
+    def fade(self) -> None:
+        """Count a step without a guess, so that the draft gets another chance in time."""
+        self._right *= FORM_FADE
+        self._expected *= FORM_FADE

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from tandem.workers.detokenizer import Detokenizer
 from tandem.workers.lookup import Lookup
+from tandem.workers.odds import Form
 from tandem.workers.protocol import FinishReason, Job, Progress
 
 if TYPE_CHECKING:
@@ -37,7 +38,7 @@ class Footprint:
 
 
 class Sequence(Footprint):
-    __slots__ = ("_ends", "_spelling", "chain", "finish", "index", "job", "lookup", "matched_stop", "text")
+    __slots__ = ("_ends", "_spelling", "chain", "finish", "form", "index", "job", "lookup", "matched_stop", "text")
 
     def __init__(self, job: Job, index: int, chain: Chain, card: ModelCard) -> None:
         super().__init__(list(job.prompt), len(job.prompt) - 1)
@@ -45,6 +46,7 @@ class Sequence(Footprint):
         self.job, self.index, self.chain = job, index, chain
         self.finish: FinishReason | None = None
         self.matched_stop = ""
+        self.form = Form()
         self.lookup = Lookup(job.prompt, job.prediction)
         self._spelling: Spelling = card.spelling
         self._ends = {*request.stop_token_ids, *(() if request.ignore_eos else card.end_token_ids)}

@@ -185,3 +185,19 @@ def test_a_constructor_that_never_returns_fails_its_own_request(expected, monkey
 def test_forced_tokens_are_free_proposals_however_the_constraint_is_named(constraint):
     result = ask(table_engine(TABLE, "ngram"), **ASK | constraint | {"draft_tokens": 8})
     assert (result.text, result.accepted, result.steps) == ("abc cba", 6, 2)
+
+
+def test_choices_share_pure_built_ins_but_never_a_plugin():
+    engine = table_engine(TABLE, "none", {"spy": Spy})
+    job, result = submit(engine, ASK | named("spy") | {"n": 2, "bad_words": ["c"]})
+    drive(engine, {job.id: result}, 1)
+    first, second = ([link.processor for link in sequence.chain.links] for sequence in engine.scheduler.running)
+    assert [one is other for one, other in zip(first, second, strict=True)] == [False, True]
+
+
+def test_any_fault_in_setting_a_request_up_ends_that_request_alone(expected, monkeypatch):
+    engine = table_engine(TABLE)
+    with monkeypatch.context() as patched:
+        patched.setattr(engine.intake.rules, "build", lambda *_, **__: [0] * 2**60)
+        assert "MemoryError" in str(ask(engine, **ASK).error)
+    assert ask(engine, **ASK).tokens == expected

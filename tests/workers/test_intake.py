@@ -1,6 +1,7 @@
 import json
 import math
 import shutil
+from dataclasses import replace
 
 import pytest
 
@@ -107,3 +108,10 @@ def test_too_little_memory_names_the_setting_that_would_fit():
         pool_blocks(EngineConfig(), 8192, 1000, 200_000, "cpu")
     with pytest.raises(StartupError, match="--kv-cache-tokens to at most 3200"):
         pool_blocks(EngineConfig(kv_cache_tokens=8192), 160, 1000, 200_000, "cpu")
+
+
+def test_a_prediction_loses_the_tokens_that_only_the_tokenizer_knows(intake):
+    narrow = Intake(replace(intake.card, vocab_size=300), intake.registry, 64)
+    whole, cut = (each.prepare(Request(prompt="a", prediction="a quick 12!")).prediction for each in (intake, narrow))
+    assert max(whole) >= 300
+    assert cut == tuple(token for token in whole if token < 300)

@@ -3,10 +3,11 @@
 import numpy as np
 import pytest
 
+from tandem.workers import costs
 from tandem.workers.costs import DRAFT_ROWS, TARGET_ROWS, CostCurve
 from tandem.workers.lookup import Lookup
 from tandem.workers.planner import Planner
-from tests.workers.harness import run, table_engine
+from tests.workers.harness import TableModel, run, table_engine
 
 LETTERS = "abcdefghijklmnopqrstuvwxyz0123456789"
 SIZE = len(LETTERS) + 1
@@ -66,6 +67,27 @@ def test_a_good_draft_speeds_one_stream_up():
 @pytest.mark.parametrize("draft", [TABLE + USELESS / 8, USELESS, "ngram"], ids=["good", "useless", "ngram"])
 def test_speculation_never_loses(draft, streams):
     assert speed_up(draft, streams) > 0.97
+
+
+def test_a_draft_that_turns_bad_after_a_good_spell_is_soon_left_out():
+    draft = TableModel(TABLE + USELESS / 8)
+    engine = table_engine(TABLE, draft, letters=LETTERS)
+    seconds = (
+        {rows: target_seconds(rows) for rows in TARGET_ROWS},
+        {rows: 3 * draft_seconds(rows) for rows in DRAFT_ROWS},
+    )
+    planner = engine.planner = engine.drafter.planner = Simulated(*map(Steady, seconds))
+    for seed in range(4):
+        if seed == 3:
+            draft.table, before = TableModel(USELESS).table, planner.spent
+        run(engine, {"prompt": "abc", "max_tokens": 200, "temperature": 1, "seed": seed})
+    assert 199 * target_seconds(1) / (planner.spent - before) > 0.97
+
+
+def test_a_slow_model_is_measured_as_far_as_its_rows_are_cheap(monkeypatch):
+    monkeypatch.setattr(costs, "_time_pass", lambda _, rows: max(0.7, 0.05 * rows))
+    curve = CostCurve.measure(TableModel(TABLE), TARGET_ROWS, 4096)
+    assert (curve(12), curve(72)) == (0.7, pytest.approx(3.6))
 
 
 def test_a_prediction_with_edits_in_it_still_speeds_the_answer_up():

@@ -80,9 +80,13 @@ class Rules:
             )
         )
 
-    def build(self, request: Request) -> Chain:
-        """Fresh processors for one choice. Raises `RequestError`."""
-        return Chain([self._link(*planned, request) for planned in self._plan(request)])
+    def build(self, request: Request, like: Chain | None = None) -> Chain:
+        """The processors of one choice. Raises `RequestError`.
+
+        `like` is the chain of another choice of the request. Its pure built-ins are shared, not built again.
+        """
+        shared = {link.place: link for link in like.links if link.built_in and link.processor.pure} if like else {}
+        return Chain([shared.get(planned[-1]) or self._link(*planned, request) for planned in self._plan(request)])
 
     def _plan(self, request: Request) -> list[tuple[str, type[LogitsProcessor], BaseModel, tuple[Stage, int]]]:
         ranks: Counter[Stage] = Counter()
