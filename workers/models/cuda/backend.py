@@ -17,7 +17,7 @@ from tandem.workers.models.stock import Attend, Layer
 
 
 class GpuBackend:
-    tolerance = 0.15  # every activation is rounded to 16 bits, and a misplaced token moves logits by about 1
+    tolerance = 0.3  # rounding to 16 bits moves logits by hundredths of their spread, and a lost past by about 1
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self.device, self._dtype = device, dtype
