@@ -3,6 +3,7 @@
 import inspect
 from dataclasses import dataclass
 from importlib import import_module
+from typing import cast
 
 from tandem.workers.errors import StartupError, Unimplemented, quote
 from tandem.workers.protocol import Engine
@@ -61,7 +62,7 @@ def load_engine_class(name: str) -> type[Engine]:
         raise StartupError(
             f"engine {name} does not follow tandem.workers.protocol.Engine. It needs: {'; '.join(missing)}"
         )
-    return engine
+    return cast(type[Engine], engine)
 
 
 def _missing(engine: type) -> list[str]:

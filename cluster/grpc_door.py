@@ -38,9 +38,10 @@ OPTIONS = (
     ("grpc.http2.max_pings_without_data", 0),
     # Clients reconnect, and so spread over gateways that have come since. Calls under way are left to finish.
     ("grpc.max_connection_age_ms", 600_000),
-    # A burst is for the queue to refuse, with a reason. By default gRPC cancels calls at random past 1,000.
+    # A burst is for the queue to refuse, with a reason. By default gRPC cancels calls past 1,000, or after 30 s.
     ("grpc.server.max_pending_requests", 16_384),
     ("grpc.server.max_pending_requests_hard_limit", 32_768),
+    ("grpc.server_max_unrequested_time_in_server", 600),
 )
 LONGEST_DETAILS = 2000  # bytes: escaped, they still fit the 8 KiB of metadata that a client accepts
 _HEALTH = health_pb2.HealthCheckResponse

@@ -115,7 +115,7 @@ def _keep(folder: str, resources: dict[str, Any], attempts: int) -> None:
     try:
         started = {"address": _start(folder, resources)}
     except Exception as error:
-        if attempts > 1 and "timed out" in str(error):  # Ray's own limits are fixed, and a busy machine exceeds them
+        if attempts > 1 and "timed out" in str(error).lower():  # a busy machine can exceed Ray's fixed limits
             _kill_descendants()
             os.dup2(answer, 1)
             os.execv(sys.executable, [*sys.orig_argv[:-1], str(attempts - 1)])

@@ -13,7 +13,7 @@ from ray.exceptions import ActorUnavailableError, RayError
 
 from tandem.cluster.courier import Courier
 from tandem.cluster.deployment import Deployment
-from tandem.cluster.messages import Cause, Mail, Orders, Overview, Parcel, Plan, Ticket
+from tandem.cluster.messages import Cause, Mail, Orders, Overview, Parcel, Plan, Returned, Ticket
 from tandem.cluster.stream import Stream
 from tandem.cluster.succession import Succession
 from tandem.cluster.tasks import Silence, in_thread, race
@@ -24,6 +24,8 @@ log = logging.getLogger(__name__)
 HEAD_PATIENCE = 15.0  # seconds for Ray's head to answer, unless the heartbeat timeout is longer
 START_PATIENCE = 60.0  # seconds for a new router's process to come up
 MOST_FAILED_STARTS = 5
+# gRPC takes in at most one new call per turn of the event loop, so turns must stay short however much is relayed.
+STREAMS_PER_TURN = 4
 STANDBY_DELAY = 0.5  # seconds in which streams that have just been recovered have the head's cores
 
 
@@ -180,12 +182,19 @@ class RouterLink:
             for level, text in mail.notes:
                 log.log(level, "%s", text)
             self._set_serving(mail.serving)
+            # When this gateway falls behind, a stream's parcels are taken together, and leave as one message.
+            by_ticket: dict[str, list[Parcel | Returned]] = {}
             for item in mail.items:
-                if isinstance(item, Parcel):
-                    self._deliver(item)
-                elif stream := self._streams.pop(item.id, None):
-                    stream.admit()
-                    stream.recover(item.cause, item.detail)
+                by_ticket.setdefault(item.id, []).append(item)
+            for count, items in enumerate(by_ticket.values(), 1):
+                for item in items:
+                    if isinstance(item, Parcel):
+                        self._deliver(item)
+                    elif stream := self._streams.pop(item.id, None):
+                        stream.admit()
+                        stream.recover(item.cause, item.detail)
+                if count % STREAMS_PER_TURN == 0:
+                    await asyncio.sleep(0)
 
     def _deliver(self, parcel: Parcel) -> None:
         if stream := (self._streams.pop if parcel.last else self._streams.get)(parcel.id, None):

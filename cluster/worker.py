@@ -74,7 +74,7 @@ class Worker:
         chosen = {"device": placement.device, "threads": placement.threads, "memory_share": self._memory_share()}
         engine = load_engine_class(self._plan.engine)()
         try:
-            engine.setup(EngineConfig(**self._plan.engine_config | chosen))
+            engine.setup(EngineConfig.model_validate(self._plan.engine_config | chosen))
         except MemoryError:
             raise StartupError(
                 "a worker ran out of memory while it loaded: use a smaller model or fewer workers"
