@@ -25,8 +25,10 @@ To call functions, answer in exactly this format:
 {example}
 
 If no function is needed, or you have its result already, answer in plain text."""
-# Without it, SmolLM2 makes the same call again.
-AFTER_RESULTS = "Now answer in plain text, or call another function if you need more."
+# The wording matters: given a bare result, or invited to "call another function", SmolLM2 makes the same call again.
+AFTER_RESULTS = (
+    "Do not repeat that call. Tell me the result in a plain sentence, unless you need a different function first."
+)
 
 
 def chat_request(body: ChatBody, card: ModelCard, request_id: str) -> Request:
