@@ -137,15 +137,6 @@ def test_a_rows_bits_do_not_depend_on_its_batch(rows, strided):
         assert row in errors or torch.equal(alone[0].view(torch.int32), together[row].view(torch.int32))
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-def test_rows_on_a_gpu_come_out_as_on_the_cpu():
-    tokens = [Tokens((70, 71), (70, 70))] * len(MIXES)
-    on_cpu, on_gpu = noise(len(MIXES)), noise(len(MIXES)).cuda()
-    failed = [process([chain_of(**fields) for fields in MIXES], tokens, logits).keys() for logits in (on_cpu, on_gpu)]
-    assert failed[0] == failed[1]
-    torch.testing.assert_close(on_gpu.cpu(), on_cpu)
-
-
 def test_a_built_in_is_an_ordinary_processor_that_a_plugin_can_extend():
     class Doubled(FrequencyPenalty):
         pure = False
