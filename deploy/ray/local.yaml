@@ -3,7 +3,7 @@
 #
 #   ray up deploy/ray/local.yaml
 #
-# Every host needs bash, rsync, curl and the same version of Python (3.11 or newer, with venv). Only the head's ports
+# Every host needs ssh, bash, rsync, curl and the same version of Python (3.11 or newer, with venv). Only the head's ports
 # 50051 and 8000 are for clients: keep all others behind a firewall.
 cluster_name: tandem
 

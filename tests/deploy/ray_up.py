@@ -11,9 +11,11 @@ import os
 import shutil
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import psutil
+import pytest
 import yaml
 
 from tandem.workers.tiny import write_tiny_model
@@ -29,6 +31,7 @@ USER, UID = CLUSTER["auth"]["ssh_user"], 1000
 HEAD, (WORKER,) = CLUSTER["provider"]["head_ip"], CLUSTER["provider"]["worker_ips"]
 SHORT = {"prompt": "the red fox", "max_tokens": 16, "ignore_eos": True, "seed": 7, "processors": [BOOST]}
 LONG = SHORT | {"max_tokens": 3000, "processors": [BOOST | {"params_json": '{"token_id": 100, "factor": 2}'}]}
+SETTINGS = {"model": "/model", "draft": "ngram", "threads": os.cpu_count(), "kv_cache_tokens": 16384}
 STARTED = time.monotonic()
 
 
@@ -84,7 +87,10 @@ class Server:
         return found
 
     def wait_until_idle(self):
-        wait_until(lambda: not self.running(), f"the end of the {self.host.name}'s last process", 150, self.running)
+        def commands():
+            return [process.cmdline() for process in self.running()]
+
+        wait_until(lambda: not self.running(), f"the end of the {self.host.name}'s last process", 30, commands)
 
 
 class Laptop:
@@ -178,47 +184,58 @@ def kill_and_recover(caller, head, words):
     return wait_until(lambda: workers_on_both_hosts(caller), f"the recovery from the death of {words}", 600)
 
 
+def come_up(laptop, head):
+    """A caller with the cluster's key."""
+    laptop.edit_settings(modle="/model")
+    status, output = laptop.ray("up", "--yes", FILE)
+    assert status != 0 and "modle" in output and "gateway cannot start" in output, output[-4000:]
+    head.wait_until_idle()
+    say("ray up with a misspelt setting failed, named it, and left nothing running")
+
+    laptop.edit_settings(**SETTINGS)
+    laptop.must("up", "--yes", FILE)
+    laptop.must("rsync-down", FILE, "~/tandem/api-key", "/tmp/key")
+    caller = Caller(head.host.network, HEAD, (laptop.root / "tmp/key").read_text().strip())
+    assert caller.generate(**SHORT) != caller.generate(**SHORT | {"processors": []})
+    say("ray up returned, Tandem answered, and the plugin changed the answer")
+
+    with pytest.raises(Refused, match="UNAUTHENTICATED"):
+        Caller(head.host.network, HEAD, "wrong").generate(**SHORT)
+    laptop.must("exec", FILE, "ray health-check")
+    assert laptop.ray("exec", FILE, "RAY_AUTH_TOKEN=wrong ray health-check")[0] != 0
+    say("the gateway refuses a wrong key, and Ray a wrong token")
+    return caller
+
+
 def main(work):
     require_namespaces()
     prepare(work)
     with Network() as network:
         head, worker = Server(network, "head", HEAD, work), Server(network, "worker", WORKER, work)
         laptop = Laptop(network, work)
-
-        laptop.edit_settings(modle="/model")
-        status, output = laptop.ray("up", "--yes", FILE)
-        assert status != 0 and "modle" in output and "gateway cannot start" in output, output[-4000:]
-        head.wait_until_idle()
-        say("ray up with a misspelt setting failed, named it, and left nothing running")
-
-        laptop.edit_settings(model="/model", draft="ngram", threads=os.cpu_count(), kv_cache_tokens=16384)
-        laptop.must("up", "--yes", FILE)
-        caller = Caller(network, HEAD, (head.home / "tandem/api-key").read_text().strip())
-        answer = caller.generate(**SHORT)
-        assert answer != caller.generate(**SHORT | {"processors": []})
-        say("ray up returned, Tandem answered at once, and the plugin changed the answer")
-        try:
-            Caller(network, HEAD, "wrong").generate(**SHORT)
-            raise AssertionError("a wrong key was accepted")
-        except Refused as refusal:
-            assert str(refusal).startswith("UNAUTHENTICATED")
-        assert laptop.ray("exec", FILE, "ray health-check")[0] == 0
-        assert laptop.ray("exec", FILE, "RAY_AUTH_TOKEN=wrong ray health-check")[0] != 0
-        say("the gateway refuses a wrong key, and Ray a wrong token")
-
+        caller = come_up(laptop, head)
         lose_the_worker_host(caller, worker)
-        workers = caller.ready_workers()
+
+        workers, answer = caller.ready_workers(), caller.generate(**SHORT)
         assert kill_and_recover(caller, head, "tandem serve") == workers and caller.generate(**SHORT) == answer
         say("the gateway was killed; a new one answers from the same workers")
         kill_and_recover(caller, head, "gcs/gcs_server")
         assert caller.generate(**SHORT) == answer
         say("Ray's head was killed; the cluster came back by itself on both hosts")
 
+        laptop.edit_settings(**SETTINGS, max_context=4000)
+        laptop.must("up", "--yes", FILE)
+        wait_until(lambda: workers_on_both_hosts(caller), "a worker's start on each host", 900)
+        assert next(caller.messages("GetStatus"))["max_context"] == 4000
+        say("a second ray up changed a setting, and both hosts have a worker again")
+
         stream = caller.messages("GenerateStream", **LONG)
         first = next(stream)
-        laptop.must("down", "--yes", FILE)
-        assert len(token_ids([first, *stream])) == LONG["max_tokens"]
-        say("ray down returned, and let a running stream finish")
+        with ThreadPoolExecutor() as pool:
+            rest = pool.submit(list, stream)
+            laptop.must("down", "--yes", FILE)
+            assert len(token_ids([first, *rest.result()])) == LONG["max_tokens"]
+        say("ray down returned, and a stream that began just before it is complete")
         for server in (head, worker):
             server.wait_until_idle()
             say(f"no process is left on the {server.host.name}")

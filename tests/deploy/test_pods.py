@@ -3,6 +3,7 @@
 The tests tell one story, in order, about one cluster.
 """
 
+import os
 import shutil
 from importlib.metadata import entry_points
 
@@ -10,7 +11,7 @@ import pytest
 
 from tests.deploy.api_server import ApiServer, kuberay_crd
 from tests.deploy.caller import BOOST, Caller, Refused
-from tests.deploy.hosts import BRIDGE, Host, Network, require_namespaces
+from tests.deploy.hosts import BRIDGE, PROJECT, PYTHON, Host, Network, require_namespaces
 from tests.deploy.image import build
 from tests.deploy.kubelet import Pod
 from tests.deploy.manifests import head_service, pods, render, the
@@ -52,6 +53,8 @@ def cluster(tmp_path_factory, request):
     tool("tini")
     if "boost" not in entry_points(group="tandem.logits_processors").names:
         pytest.skip("the example plugin is not installed: pip install ./examples/plugin")
+    if any(os.stat(path).st_mode & 0o005 != 0o005 for path in (*PROJECT, *PYTHON)):
+        pytest.skip("the pods' user cannot read the checkout or Python: chmod o+rX them")
     folder = tmp_path_factory.mktemp("pods")
     model = shutil.copytree(request.getfixturevalue("tiny_model"), folder / "tandem-models/tiny")
     run("chmod", "-R", "a+rX", model)
