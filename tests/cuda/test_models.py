@@ -1,5 +1,6 @@
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
 pytest.importorskip("triton", reason="Triton has no build for this platform, or is not installed")
 
@@ -57,6 +58,20 @@ def test_padding_and_what_earlier_batches_left_in_the_static_array_change_nothin
         runs.append(([model.forward(Batch.pack(spans)) for spans in batches], model._pool.keys, model._pool.values))
     assert all(logits.isfinite().all() for logits in runs[0][0])
     torch.testing.assert_close(*runs, atol=1e-5, rtol=0, equal_nan=True)  # padding wrote to no slot either
+
+
+@pytest.mark.parametrize("names", [["lm_head"], ["lm_head", "model.embed_tokens"]])
+def test_a_tied_table_is_held_once_under_whichever_names_it_is_stored(names, tmp_path):
+    module = save_random(tmp_path, "llama", tie_word_embeddings=True, num_hidden_layers=1)
+    file = tmp_path / "model.safetensors"
+    tensors = {key: tensor.clone() for key, tensor in load_file(file).items()}
+    table = tensors.pop("model.embed_tokens.weight")
+    save_file(tensors | {f"{name}.weight": table.clone() for name in names}, file)
+    model = load(tmp_path)
+    assert model._head is model._embedding
+    model.allocate(1)
+    logits = model.forward(Batch.pack([Span(B, 0, [0], len(B))]))
+    torch.testing.assert_close(logits, module(torch.tensor([B])).logits[0], atol=1e-4, rtol=0)
 
 
 def test_an_index_out_of_range_never_reaches_a_kernel(tmp_path):

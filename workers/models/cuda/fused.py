@@ -40,17 +40,25 @@ class Layer:
 
 class GpuLlama:
     def __init__(
-        self, llama: Llama, weights: Tensors, max_context: int, device: torch.device, dtype: torch.dtype
+        self,
+        llama: Llama,
+        weights: Tensors,
+        max_context: int,
+        device: torch.device,
+        dtype: torch.dtype,
+        tables: tuple[str, str] | None = None,
     ) -> None:
+        """`tables` names the layers that hold the embedding and the head, if they may not be the usual ones."""
         self.vocab_size, self.max_context, self.device = llama.vocab_size, max_context, device
         size = llama.head_size
         layers = [Heads(llama.heads, llama.kv_heads, size, size**-0.5, window) for window in llama.windows]
         self._pool = Pool(layers, device, dtype)
         self.block_bytes = self._pool.block_bytes
         reader = _Reader(llama, weights, device, dtype)
-        tied = llama.tied and "lm_head.weight" not in weights
-        self._embedding = reader.join({"model.embed_tokens.weight": llama.vocab_size}, llama.width)
-        self._head = self._embedding if tied else reader.join({"lm_head.weight": llama.vocab_size}, llama.width)
+        table, head = tables or ("model.embed_tokens", "model.embed_tokens" if llama.tied else "lm_head")
+        tied = table == head
+        self._embedding = reader.join({f"{table}.weight": llama.vocab_size}, llama.width)
+        self._head = self._embedding if tied else reader.join({f"{head}.weight": llama.vocab_size}, llama.width)
         self._layers = [reader.layer(f"model.layers.{index}") for index in range(llama.layers)]
         self._gain = reader.join({"model.norm.weight": llama.width})
         self._turns, self._epsilon = llama.turns(max_context).to(device), llama.epsilon

@@ -78,7 +78,7 @@ def build(
         from tandem.workers.models.cuda.fused import GpuLlama
 
         try:
-            return GpuLlama(llama, weights, max_context, device, dtype)
+            return GpuLlama(llama, weights, max_context, device, dtype, llama.table_names(weights))
         except ValueError as error:
             raise refusal(weights.name, architecture, one_line(error)) from None
     from tandem.workers.models.cuda.backend import GpuBackend
