@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 import torch
-from transformers import LlamaConfig
+from transformers import LlamaConfig, Qwen3Config
 
 CONTEXT = 4096
 
@@ -23,10 +23,30 @@ def _llama(vocab: int, width: int, inner: int, layers: int, heads: int, kv_heads
     )
 
 
+def _variant(width: int, layers: int, heads: int, kv_heads: int, window: int) -> Qwen3Config:
+    """What Llama lacks: biases, norms per head, and a window in the later half of the layers."""
+    return Qwen3Config(
+        vocab_size=400,
+        hidden_size=width,
+        intermediate_size=2 * width,
+        num_hidden_layers=layers,
+        num_attention_heads=heads,
+        num_key_value_heads=kv_heads,
+        head_dim=width // heads,
+        attention_bias=True,
+        use_sliding_window=True,
+        sliding_window=window,
+        max_window_layers=layers // 2,
+        max_position_embeddings=CONTEXT,
+        initializer_range=1.25 / width**0.5,
+    )
+
+
 @dataclass(frozen=True)
 class Plan:
     target: LlamaConfig
     draft: LlamaConfig
+    variant: Qwen3Config  # only its logits are checked
     dtype: torch.dtype
     max_context: int
     kv_cache_tokens: int | None
@@ -43,6 +63,7 @@ class Plan:
 REAL = Plan(
     target=_llama(128_256, 4096, 14_336, 32, 32, 8, tied=False),
     draft=_llama(128_256, 2048, 8192, 16, 32, 8, tied=True),
+    variant=_variant(1792, 4, 14, 2, window=100),
     dtype=torch.bfloat16,
     max_context=CONTEXT,
     kv_cache_tokens=None,
@@ -57,6 +78,7 @@ REAL = Plan(
 TOY = Plan(
     target=_llama(400, 32, 48, 1, 1, 1, tied=False),
     draft=_llama(400, 16, 32, 1, 1, 1, tied=True),
+    variant=_variant(16, 1, 1, 1, window=2),
     dtype=torch.float16,  # the interpreter has no bfloat16
     max_context=16,
     kv_cache_tokens=64,

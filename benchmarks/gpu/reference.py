@@ -15,8 +15,10 @@ def random_model(config: PreTrainedConfig, dtype: torch.dtype, device: torch.dev
     torch.manual_seed(0)
     with device:
         module = AutoModelForCausalLM.from_config(copy.deepcopy(config), dtype=dtype)
-    for weight in module.parameters():
-        if weight.dim() == 1:
+    for name, weight in module.named_parameters():
+        if name.endswith(".bias"):
+            weight.normal_(0, 0.2)
+        elif weight.dim() == 1:
             weight.uniform_(0.75, 1.25)  # a gain of 1 would hide its own absence
     return module.eval().requires_grad_(False)
 

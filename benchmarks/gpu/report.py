@@ -94,7 +94,12 @@ def _build(plan: Plan, device: torch.device) -> tuple[GpuLlama, GpuLlama, dict[i
     stock = StockModel("draft", module, GpuBackend(device, plan.dtype), plan.max_context)
     checks.append(show(logits.check("draft in transformers' own class", stock)))
     draft = take_over(module)
-    return target, draft, theirs, [*checks, show(logits.check("draft", draft))]
+    checks.append(show(logits.check("draft", draft)))
+
+    module = random_model(plan.variant, plan.dtype, device)
+    logits = Logits(module, plan)
+    checks.append(show(logits.check("a Qwen3 with biases and a window", take_over(module))))
+    return target, draft, theirs, checks
 
 
 def _assemble(plan: Plan, target: GpuLlama, draft: GpuLlama) -> SpeculativeEngine:
