@@ -50,10 +50,13 @@ class Chain:
         return twin
 
     def forced(self, tokens: Tokens) -> list[int]:
-        """The tokens that the grammar forces after this history."""
+        """The tokens that the grammar forces after this history. Never raises: a fault is for the mask to report."""
         for link in self.links:
             if link.built_in and isinstance(link.processor, Guided):
-                return link.processor.forced(tokens)
+                try:
+                    return link.processor.forced(tokens)
+                except BaseException as error:  # a panic in llguidance is no Exception
+                    describe(error)
         return []
 
     def replay(self, tokens: Tokens, logits_row: Tensor) -> RequestError | None:

@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache
+from itertools import takewhile
 from typing import Any, ClassVar, Self
 
 import llguidance
@@ -19,9 +20,12 @@ from tandem.workers import limits
 from tandem.workers.processors import grammars
 from tandem.workers.processors.base import Tokens
 from tandem.workers.processors.builtin import Builtin, Ids, Stage, StrictParams, as_ids, cells, keep_only, spread
+from tandem.workers.processors.forcing import Scout
 from tandem.workers.request import ConstraintText
 
 MASK_SECONDS = 0.25
+CATCH_UP_SECONDS = 0.001  # more for each token that a call has to catch up on, as after a failover
+_REFUEL_TOKENS = 16
 
 Bits = NDArray[np.uint8]  # one bit per token, lowest first
 
@@ -34,11 +38,15 @@ class Forced:
     spellings: Ids  # every token that the text starts with
 
 
+class _Stuck(Exception):
+    """Why the constraint has no token to offer."""
+
+
 class Guided(Builtin):
     """Keeps a matcher, but catches up from `tokens.output` on any call, so it may be called with any history."""
 
     pure = False
-    version = f"1+llguidance-{llguidance.__version__}"
+    version = f"2+llguidance-{llguidance.__version__}"
     stage = Stage.GRAMMAR
     translate: ClassVar[Callable[..., str]]  # from the value of its one parameter to llguidance's own form
 
@@ -48,38 +56,37 @@ class Guided(Builtin):
         grammars.vet(cls.translate, *dict(params).values())
 
     def prepare(self) -> None:
-        self._start = grammars.compiled(self.setting.vocabulary, type(self).translate, *dict(self.params).values())
-        self._matcher = self._start.deep_copy()
-        self._consumed: tuple[int, ...] = ()
+        constraint = type(self).translate, *dict(self.params).values()
+        self._start = grammars.compiled(self.setting.vocabulary, *constraint)
+        self._byte_start = grammars.compiled_for_bytes(*constraint)
+        self._rewind()
         self._end_bits = _bits(self.setting.end_ids, self.setting.vocabulary.size)
         self._text_bits = self.setting.vocabulary.text_bits & ~self._end_bits
 
     def fork(self) -> Self:
         twin = copy.copy(self)
-        twin._matcher = self._matcher.deep_copy()
+        twin._matcher, twin._scout = self._matcher.deep_copy(), self._scout.fork()
         return twin
 
     def forced(self, tokens: Tokens) -> list[int]:
         """The tokens that must come next, unless another rule bans one of them."""
-        forced = self._matcher.compute_ff_tokens() if self._catch_up(tokens.output) else []
-        return forced[: next((i for i, token_id in enumerate(forced) if not self._is_text(token_id)), None)]
+        try:
+            self._catch_up(tokens.output)
+        except _Stuck:
+            return []
+        forced = list(takewhile(self._is_text, self._scout.tokens(self.setting.vocabulary, tokens.output)))
+        return forced[: self._matcher.validate_tokens(forced)]
 
     def mask(self, tokens: Tokens) -> Bits | Forced:
         """The tokens that may come next."""
-        if not self._catch_up(tokens.output):
-            return self._nothing("the output so far breaks it")
-        matcher = self._matcher
-        if forced := matcher.compute_ff_tokens():
-            spellings = self.setting.vocabulary.starts_of(matcher.compute_ff_bytes())
-            return Forced(forced[0], as_ids([token_id for token_id in spellings if self._is_text(token_id)]))
-        satisfied, start = matcher.is_accepting(), time.thread_time()
-        bits = np.frombuffer(matcher.compute_bitmask(), np.uint8, len(self._text_bits)) & self._text_bits
-        if matcher.is_error():
-            return self._nothing(grammars.trouble(matcher))
-        # llguidance's own limits let the masks of an ambiguous grammar grow slower without end, and the batch waits.
-        if time.thread_time() - start > MASK_SECONDS:
-            return self._nothing(f"a mask must take under {MASK_SECONDS} s of CPU time; make it less ambiguous")
-        return bits | self._end_bits if satisfied else bits
+        try:
+            self._catch_up(tokens.output)
+            mask = self._mask(tokens.output)
+            self._check_time()
+        except _Stuck as why:
+            self.why_empty = f"it leaves no token to choose: {why}"
+            return np.zeros_like(self._text_bits)
+        return mask
 
     @classmethod
     def apply(cls, instances: Sequence[Self], tokens: Sequence[Tokens], logits: Tensor, rows: Sequence[int]) -> None:
@@ -89,20 +96,58 @@ class Guided(Builtin):
         if free := {row: mask for row, mask in masks.items() if not isinstance(mask, Forced)}:
             _restrict(logits, free)
 
-    def _catch_up(self, output: tuple[int, ...]) -> bool:
-        """Move the matcher to the end of `output`, if the grammar allows it."""
-        if output[: len(self._consumed)] != self._consumed or self._matcher.is_error():
-            self._matcher, self._consumed = self._start.deep_copy(), ()
-        if fresh := list(output[len(self._consumed) :]):
-            self._consumed = output[: len(self._consumed) + self._matcher.try_consume_tokens(fresh)]
-        return len(self._consumed) == len(output)
+    def _mask(self, output: tuple[int, ...]) -> Bits | Forced:
+        vocabulary, satisfied = self.setting.vocabulary, self._matcher.is_accepting()
+        bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8, len(self._text_bits)) & self._text_bits
+        self._check_limits()
+        if satisfied:
+            return bits | self._end_bits
+        if forced := self._scout.tokens(vocabulary, output):
+            spellings = list(filter(self._is_text, vocabulary.starts_of(self._scout.text)))
+            # The scout only picks among spellings. What is allowed is for the model's own matcher to say.
+            if bits.tobytes() == _bits(spellings, vocabulary.size).tobytes():
+                return Forced(forced[0], as_ids(spellings))
+        return bits
+
+    def _rewind(self) -> None:
+        self._matcher, self._scout = self._start.deep_copy(), Scout(self._byte_start)
+        self._consumed: tuple[int, ...] = ()
+
+    def _catch_up(self, output: tuple[int, ...]) -> None:
+        """Start the call's clock, move to the end of `output`, and look ahead from there."""
+        self._deadline = time.thread_time() + MASK_SECONDS
+        if output[: len(self._consumed)] != self._consumed or self._matcher.is_error() or self._scout.failed:
+            self._rewind()
+        done, vocabulary = len(self._consumed), self.setting.vocabulary
+        self._deadline += CATCH_UP_SECONDS * (len(output) - done)
+        try:
+            for token_id in output[done:]:
+                if token_id >= vocabulary.size or not self._matcher.try_consume_tokens([token_id]):
+                    self._matcher.compute_bitmask()  # a lexer at its limit turns all tokens down, and says so only here
+                    self._check_limits()
+                    raise _Stuck("the output so far breaks it")
+                self._scout.follow(vocabulary.text_of([token_id]))
+                done += 1
+                if (len(output) - done) % _REFUEL_TOKENS == _REFUEL_TOKENS - 1:
+                    # The lexer's allowance of work runs from one mask to the next, however many tokens lie between.
+                    self._matcher.compute_bitmask()
+                    self._scout.look(self._check_time)
+                self._check_time()
+        finally:
+            self._consumed = output[:done]
+        self._scout.look(self._check_time)
+
+    def _check_limits(self) -> None:
+        if self._matcher.is_error() or self._scout.failed:
+            raise _Stuck(grammars.trouble(self._matcher if self._matcher.is_error() else self._scout.matcher))
+
+    def _check_time(self) -> None:
+        # llguidance's own limits let the masks of an ambiguous grammar grow slower without end, and the batch waits.
+        if time.thread_time() > self._deadline:
+            raise _Stuck(f"a mask must take under {MASK_SECONDS} s of CPU time; make it less ambiguous")
 
     def _is_text(self, token_id: int) -> bool:
         return token_id < self.setting.vocabulary.size and bool(self._text_bits[token_id >> 3] >> (token_id & 7) & 1)
-
-    def _nothing(self, why: str) -> Bits:
-        self.why_empty = f"it leaves no token to choose: {why}"
-        return np.zeros_like(self._text_bits)
 
 
 class JsonSchema(Guided):

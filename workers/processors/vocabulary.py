@@ -1,5 +1,7 @@
 """A model's tokens as the processors need them: exact spellings of a text, and llguidance's view."""
 
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterable
 from functools import cached_property, lru_cache
 
 import numpy as np
@@ -12,7 +14,6 @@ _SPECIAL = b"\xff"  # llguidance's mark of a token that is no text; no UTF-8 hol
 _LEAD_IN = "\x02"  # takes the space that SentencePiece puts before a text, and merges with nothing
 # Sets of tokens that a mask takes whole, where it can, without walking them: JSON's, and plain words.
 _SLICES = [*LLTokenizer.general_slices(), "[a-z]+", "[a-zA-Z0-9]+"]
-_FORCED_CHARS = 2048  # llguidance has all the forced text spelled again at every token; only its start is needed
 
 
 class Vocabulary:
@@ -43,9 +44,11 @@ class Vocabulary:
     def spell(self, text: str) -> list[int]:
         """Text tokens that join to `text`, or to as much of its start as the vocabulary can write."""
         usual = self.usual_spelling(text)
-        if usual is not None:
-            return usual
-        ids, rest = [], memoryview(text.encode())
+        return self.spell_greedily(text.encode()) if usual is None else usual
+
+    def spell_greedily(self, text: bytes) -> list[int]:
+        """The longest token that fits, again and again."""
+        ids, rest = [], memoryview(text)
         while fitting := self.starts_of(bytes(rest[: self._longest])):
             ids.append(fitting[-1])
             rest = rest[len(self._texts[fitting[-1]]) :]
@@ -56,6 +59,19 @@ class Vocabulary:
         ends = range(1, min(len(text), self._longest) + 1)
         return [token_id for end in ends for token_id in self._ids_by_text.get(text[:end], ())]
 
+    def text_of(self, ids: Iterable[int]) -> bytes:
+        return b"".join([self._texts[token_id] for token_id in ids])
+
+    def bytes_after(self, start: bytes) -> int:
+        """One bit for each byte that comes next in some token that begins with `start`."""
+        texts, found = self._sorted_texts, 0
+        at = bisect_right(texts, start)
+        while at < len(texts) and texts[at].startswith(start):
+            byte = texts[at][len(start)]
+            found |= 1 << byte
+            at = bisect_left(texts, start + bytes([byte + 1]), at) if byte < 255 else len(texts)
+        return found
+
     @cached_property
     def text_bits(self) -> NDArray[np.uint8]:
         """One bit per token, lowest first, set where the token adds text to an answer."""
@@ -63,6 +79,7 @@ class Vocabulary:
 
     @cached_property
     def for_grammars(self) -> LLTokenizer:
+        self.bytes_after(b"")  # builds the tables of forced text now, off the step loop
         return LLTokenizer(_GrammarTokens(self, self._texts), slices=_SLICES)  # type: ignore[arg-type]
 
     @cached_property
@@ -77,6 +94,10 @@ class Vocabulary:
         for token_id, text in enumerate(self._texts):
             ids.setdefault(text, []).append(token_id)
         return ids
+
+    @cached_property
+    def _sorted_texts(self) -> list[bytes]:
+        return sorted(self._ids_by_text)
 
     @cached_property
     def _longest(self) -> int:
@@ -101,7 +122,7 @@ class _GrammarTokens:
         self._vocabulary = vocabulary
 
     def __call__(self, text: str) -> list[int]:
-        return self._vocabulary.spell(text[:_FORCED_CHARS])
+        return self._vocabulary.spell(text)
 
 
 @lru_cache(maxsize=4)
