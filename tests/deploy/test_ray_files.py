@@ -1,5 +1,6 @@
 import json
 import subprocess
+import tomllib
 
 import pytest
 import yaml
@@ -68,6 +69,11 @@ def test_every_node_installs_from_all_that_the_image_is_built_from(name):
         assert config["file_mounts"][f"~/tandem/source/{top}"] == top
     for role in ("head", "worker"):
         assert any("deploy/ray/node install" in command for command in config[f"{role}_setup_commands"])
+
+
+def test_every_folder_of_the_package_travels():
+    project = tomllib.loads((CHECKOUT / "pyproject.toml").read_text())
+    assert set(project["tool"]["setuptools"]["package-dir"].values()) <= set(context())
 
 
 def test_every_listed_plugin_folder_travels():
