@@ -16,7 +16,7 @@ import torch
 
 from tandem.workers.card import ModelCard
 from tandem.workers.config import DEFAULT_DRAFT
-from tandem.workers.processors import grammars
+from tandem.workers.processors import forcing, grammars
 from tandem.workers.processors.base import Tokens
 from tandem.workers.processors.chain import process
 from tandem.workers.processors.guided import Guided
@@ -46,6 +46,11 @@ CONSTRAINTS: dict[str, tuple[dict[str, Any], str]] = {
 }
 
 
+def _forget() -> None:
+    for cached in (grammars.compiled, grammars.compiled_for_bytes, forcing._settled):
+        cached.cache_clear()
+
+
 def timed(call: Callable[[], object]) -> float:
     start = time.perf_counter()
     call()
@@ -60,9 +65,9 @@ def constraint_cost(rules: Rules, fields: dict[str, Any], answer: str) -> list[f
     compiles, checks, masks, rows, forks = [], [], [], [], []
     for _ in range(ROUNDS):
         grammars.vet.cache_clear()
-        grammars.compiled.cache_clear()
+        _forget()
         checks.append(timed(partial(rules.check, request)))
-        grammars.compiled.cache_clear()
+        _forget()
         compiles.append(timed(partial(rules.build, request)))
         guided, chain = rules.build(request).links[0].processor, rules.build(request)
         assert isinstance(guided, Guided)

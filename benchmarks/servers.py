@@ -99,6 +99,9 @@ class Llama:
                 if figures := event.get("timings"):
                     timing.mark(figures["predicted_n"] - len(timing.pieces))
                     timing.prompt_tokens = figures["prompt_n"] + figures.get("cache_n", 0)
+                    # Under a schema it holds its first tokens back. Its own clock says when the first was made.
+                    made = time.perf_counter() - figures["predicted_ms"] / 1000
+                    timing.pieces[0] = min(timing.pieces[0], (made, timing.pieces[0][1]))
                     timing.cached_tokens = figures.get("cache_n", 0)
                     timing.drafted, timing.accepted = figures.get("draft_n", 0), figures.get("draft_n_accepted", 0)
                 elif event["choices"][0]["delta"].get("content"):
