@@ -82,8 +82,11 @@ class Server:
             self.stop()
             raise
 
-    def __exit__(self, *_):
+    def __exit__(self, failure, *_):
         self.stop()
+        if failure:
+            events = [line for line in self.log().splitlines() if " INFO request " not in line]
+            print("The server's log:", *events[-50:], sep="\n", file=sys.stderr)
 
     def wait_ready(self):
         def ready_line():

@@ -60,6 +60,10 @@ def test_too_little_memory_ends_start_up_with_one_line(tiny_model):
     assert "memory" in last_words("--model", tiny_model, "--kv-cache-tokens", 10**12)
 
 
+def test_a_ray_that_keeps_timing_out_ends_start_up_with_one_line(tiny_model):
+    assert "Ray did not start" in last_words("--model", tiny_model, env={"RAY_gcs_server_port_wait_time_s": "0"})
+
+
 def test_a_certificate_that_is_none_ends_start_up_with_one_line(tmp_path):
     (tmp_path / "empty").touch()
     assert "must be a PEM certificate" in last_words("--tls-cert", tmp_path / "empty", "--tls-key", tmp_path / "empty")
