@@ -5,6 +5,8 @@ from dataclasses import dataclass, field, replace
 
 from tandem.workers.protocol import Finished, FinishReason, Job, Logprob, Origin, Piece, Progress
 
+LARGE_ANSWER = 2048  # past this size, serialising on the event loop would stall other streams
+
 
 @dataclass(slots=True)
 class Usage:
@@ -46,6 +48,11 @@ class Answer:
     choices: list[Choice] = field(default_factory=list)
     usage: Usage | None = None
     worker_id: str = ""
+
+    @property
+    def size(self) -> int:
+        """Its tokens and logprobs, counted together."""
+        return sum(len(c.token_ids) + sum(1 + len(own.top) for own in c.logprobs) for c in self.choices)
 
 
 def join(parts: Iterable[Answer]) -> Answer:

@@ -94,8 +94,8 @@ class Dispatcher:
             if seat and not seat.tickets:
                 seat.assign(self._suspects.pop(ticket.id))
                 placed.append((ticket.id, seat))
-            elif seat and not any(other.state == State.STARTING for other in seats):
-                open_seats.remove(seat)  # no empty worker is on its way: let this one run dry
+            elif seat:
+                open_seats.remove(seat)  # let it run dry: a worker that is starting may never come
         while next_up := self._backlog.first():
             with_room = [seat for seat in open_seats if seat.has_room(next_up)]
             if not with_room:

@@ -172,11 +172,12 @@ def _portable(error: BaseException) -> RequestError:
 
 
 def _processor_call(frame: FrameType | None) -> tuple[FrameType | None, str]:
-    """The innermost call on this stack that the engine made to a processor for one row or one fork."""
+    """The innermost call on this stack that the engine made to a processor for a row, a batch or a fork."""
     while frame:
-        if frame.f_code.co_name in ("__call__", "fork") and frame.f_code.co_argcount:
+        if frame.f_code.co_name in ("__call__", "batch", "fork") and frame.f_code.co_argcount:
             owner = frame.f_locals.get(frame.f_code.co_varnames[0])
-            if isinstance(owner, LogitsProcessor):
-                return frame, type(owner).__name__
+            kind = owner if isinstance(owner, type) else type(owner)
+            if issubclass(kind, LogitsProcessor):
+                return frame, kind.__name__
         frame = frame.f_back
     return None, ""

@@ -14,12 +14,12 @@ from dataclasses import asdict
 from typing import TYPE_CHECKING, TypeVar
 
 import tandem
-from tandem.cluster.answer import Answer, join
+from tandem.cluster.answer import Answer
 from tandem.cluster.engine_class import Traits
 from tandem.cluster.messages import State, WorkerView
 from tandem.cluster.metrics import Metrics
 from tandem.cluster.settings import Settings
-from tandem.cluster.stream import Stream
+from tandem.cluster.stream import Stream, read_whole
 from tandem.protos import inference_pb2 as pb
 from tandem.workers.errors import Overloaded, RequestError, Unauthenticated, Unavailable, quote
 from tandem.workers.request import Request
@@ -76,14 +76,18 @@ class Gateway:
                 self._metrics.requests[Unauthenticated.code] += 1
                 raise Unauthenticated("the API key is missing or wrong: send it as 'authorization: Bearer KEY'")
 
-    async def open(self, request: Request) -> Stream:
-        """Returns once the request is queued or running. The caller must close the stream."""
+    async def open(self, request: Request, *, has_arrived: bool = False) -> Stream:
+        """Returns once the request is queued or running. The caller must close the stream.
+
+        `has_arrived` says that the caller holds an `arrival` for it already.
+        """
         arrived = time.monotonic()
         with contextlib.ExitStack() as arrival:
             try:
                 intake, traits, link = self._started()
                 traits.check(request)
-                arrival.enter_context(self._arrival())
+                if not has_arrived:
+                    arrival.enter_context(self.arrival())
                 job = await self._off_loop(intake.prepare, request)
             except RequestError as error:
                 self.count_refusal(error, request.request_id)
@@ -99,10 +103,10 @@ class Gateway:
 
     async def generate(self, request: Request) -> Answer:
         with await self.open(request) as stream:
-            return join([part async for part in stream])
+            return await read_whole(stream, stream)
 
     async def tokenize(self, request: Request) -> tuple[int, ...]:
-        with self._arrival():
+        with self.arrival():
             return await self._off_loop(self.intake.tokenize, request)
 
     def processors(self) -> pb.ListProcessorsResponse:
@@ -161,7 +165,8 @@ class Gateway:
         return self._parts
 
     @contextlib.contextmanager
-    def _arrival(self) -> Iterator[None]:
+    def arrival(self) -> Iterator[None]:
+        """A place among the requests that are being prepared: they are bounded, and a drain waits for them."""
         plan = self._started()[2].plan
         if self._refusing:
             raise Unavailable("this server is shutting down: ask another, or again later")

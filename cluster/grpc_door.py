@@ -13,10 +13,10 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
 from tandem.cluster import wire
-from tandem.cluster.answer import join
+from tandem.cluster.answer import LARGE_ANSWER, Answer
 from tandem.cluster.gateway import Gateway
 from tandem.cluster.ports import Tls, cannot_listen, join_host
-from tandem.cluster.stream import Stream
+from tandem.cluster.stream import Stream, read_whole
 from tandem.protos import inference_pb2 as pb
 from tandem.workers import limits
 from tandem.workers.errors import InvalidRequest, RequestError, Unimplemented
@@ -112,12 +112,12 @@ class GrpcDoor:
 
     async def _generate(self, data: bytes, context: Context) -> Message:
         with _closing(await self._open(data), context) as stream:
-            return wire.answer_to_proto(join([part async for part in stream]))
+            return await _as_proto(await read_whole(stream, stream))
 
     async def _generate_stream(self, data: bytes, context: Context) -> None:
         with _closing(await self._open(data), context) as stream:
             async for part in stream:
-                await context.write(wire.answer_to_proto(part).SerializeToString())
+                await context.write((await _as_proto(part)).SerializeToString())
 
     async def _open(self, data: bytes) -> Stream:
         try:
@@ -138,6 +138,12 @@ class GrpcDoor:
 
     async def _get_status(self, data: bytes, context: Context) -> Message:
         return await self._gateway.status()
+
+
+async def _as_proto(answer: Answer) -> Message:
+    if answer.size > LARGE_ANSWER:
+        return await asyncio.to_thread(wire.answer_to_proto, answer)
+    return wire.answer_to_proto(answer)
 
 
 @contextlib.contextmanager

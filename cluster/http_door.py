@@ -39,7 +39,7 @@ def make_app(gateway: Gateway) -> FastAPI:
         return Response(await gateway.metrics(), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
     app.include_router(openai_api.routes(gateway))
-    openai_api.install(app)
+    openai_api.install(app, gateway)
     return app
 
 

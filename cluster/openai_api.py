@@ -2,9 +2,9 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from dataclasses import astuple, replace
 from typing import TYPE_CHECKING, Any
 
@@ -14,14 +14,15 @@ from fastapi.security import HTTPBearer
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from tandem.cluster.answer import Answer, Usage, join
+from tandem.cluster.answer import LARGE_ANSWER, Answer, Usage
 from tandem.cluster.client_options import build_request
 from tandem.cluster.openai_bodies import Body, ChatBody, CompletionBody
 from tandem.cluster.openai_errors import UnknownModel, describe, error_body, error_response
 from tandem.cluster.openai_prompts import chat_request
 from tandem.cluster.openai_replies import ChatReply, CompletionReply, Reply
-from tandem.cluster.openai_transport import EventStream, event, read_body, while_connected
-from tandem.workers.errors import InvalidRequest, RequestError, quote
+from tandem.cluster.openai_transport import EventStream, event, large_json, read_body, while_connected
+from tandem.cluster.stream import Stream, read_whole
+from tandem.workers.errors import RequestError, quote
 from tandem.workers.request import Request
 
 if TYPE_CHECKING:
@@ -65,7 +66,7 @@ def routes(gateway: "Gateway") -> fastapi.APIRouter:
     return router
 
 
-def install(app: fastapi.FastAPI) -> None:
+def install(app: fastapi.FastAPI, gateway: "Gateway") -> None:
     """Give every error OpenAI's shape, an unknown path's too."""
 
     async def refused(_: fastapi.Request, error: RequestError) -> Response:
@@ -75,6 +76,13 @@ def install(app: fastapi.FastAPI) -> None:
         message = f"{error.detail}: {http.method} {quote(http.url.path)}"
         return JSONResponse(error_body(message), error.status_code, error.headers)
 
+    async def failed(_: fastapi.Request, error: Exception) -> Response:
+        """Starlette raises the error again afterwards, and uvicorn logs it."""
+        failure = RequestError(f"the server failed with {type(error).__name__}: see its log")
+        gateway.count_refusal(failure)
+        return error_response(failure)
+
+    app.exception_handler(Exception)(failed)
     app.exception_handler(RequestError)(refused)
     app.exception_handler(HTTPException)(unrouted)
 
@@ -103,23 +111,38 @@ def _check_model(gateway: "Gateway", name: str | None) -> None:
 
 async def _complete(gateway: "Gateway", http: fastapi.Request, kind: type[Body]) -> Response:
     names: dict[str, str] = {}
+
+    async def work(data: bytes, closing: ExitStack) -> Response:
+        with ExitStack() as arrival:
+            with _counting_refusals(gateway):
+                arrival.enter_context(gateway.arrival())
+                body = await asyncio.to_thread(kind.read, data)
+                names.update(_client_names(body))
+                _check_model(gateway, body.model)
+                lane = _TOOL_LANE if isinstance(body, ChatBody) and body.tools else None
+                reply, requests = await asyncio.get_running_loop().run_in_executor(lane, _plan, gateway, body)
+            streams = [closing.enter_context(await gateway.open(each, has_arrived=True)) for each in requests]
+        return await _respond(body, reply, streams, closing)
+
     try:
-        try:
-            gateway.authorize(http.headers.get("authorization"))
-            body = await asyncio.to_thread(kind.read, await read_body(http))
-            names = _client_names(body)
-            _check_model(gateway, body.model)
-            lane = _TOOL_LANE if isinstance(body, ChatBody) and body.tools else None
-            reply, requests = await asyncio.get_running_loop().run_in_executor(lane, _plan, gateway, body)
-        except InvalidRequest as error:
-            gateway.count_refusal(error)
-            raise
-        with ExitStack() as streams:
-            return await while_connected(http.receive, _respond(gateway, body, reply, requests, streams))
+        gateway.authorize(http.headers.get("authorization"))
+        with _counting_refusals(gateway):
+            data = await read_body(http)
+        with ExitStack() as closing:
+            return await while_connected(http.receive, work(data, closing))
     except RequestError as error:
         return error_response(error, names)
     except ClientDisconnect:
         return Response(status_code=499)
+
+
+@contextmanager
+def _counting_refusals(gateway: "Gateway") -> Iterator[None]:
+    try:
+        yield
+    except RequestError as error:
+        gateway.count_refusal(error)
+        raise
 
 
 def _plan(gateway: "Gateway", body: Body) -> tuple[Reply, list[Request]]:
@@ -151,13 +174,13 @@ def _client_names(body: Body) -> dict[str, str]:
     return names
 
 
-async def _respond(
-    gateway: "Gateway", body: Body, reply: Reply, requests: Sequence[Request], closing: ExitStack
-) -> Response:
-    streams = [closing.enter_context(await gateway.open(request)) for request in requests]
+async def _respond(body: Body, reply: Reply, streams: Sequence[Stream], closing: ExitStack) -> Response:
     parts = aiter(streams[0]) if len(streams) == 1 else _interleaved([aiter(each) for each in streams], body.n)
     if not body.stream:
-        whole = join([part async for part in parts])
+        whole = await read_whole(parts, *streams)
+        if whole.size > LARGE_ANSWER:
+            content = await asyncio.to_thread(lambda: large_json(reply.whole(whole)))
+            return Response(content, media_type="application/json")
         return await asyncio.to_thread(lambda: JSONResponse(reply.whole(whole)))
     first = await anext(parts)  # until the first token, an error can still have its own status
     prompt_tokens = sum(len(stream.job.prompt) for stream in streams)

@@ -1,12 +1,12 @@
 """The bodies of OpenAI's requests, with Tandem's own fields beside OpenAI's. `Request` checks the ranges."""
 
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
 from tandem.workers import limits
 from tandem.workers.errors import InvalidRequest, explain, quote
-from tandem.workers.request import Request
+from tandem.workers.request import FEW_BIASES, Request, check_size
 
 MAX_TOOLS = 128
 # They concern billing, storage or the provider's caches, so they cannot change an answer.
@@ -16,6 +16,9 @@ HARMLESS = frozenset(
 # Not supported, except with the value that asks for nothing.
 NEUTRAL = {"best_of": 1, "suffix": "", "modalities": ["text"], "reasoning_effort": "none", "verbosity": "medium"}
 
+Item = TypeVar("Item")
+Many = Annotated[list[Item], Field(fail_fast=True)]
+
 
 class _Part(BaseModel):
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
@@ -23,6 +26,7 @@ class _Part(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _null_is_unset(cls, fields: Any) -> Any:
+        check_size(fields, limits.MAX_FIELDS, "fields")
         return {key: value for key, value in fields.items() if value is not None} if type(fields) is dict else fields
 
 
@@ -67,7 +71,7 @@ class ChatMessage(_Echoed):
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: Text = ""
     name: str = ""
-    tool_calls: list[ToolCall] = []
+    tool_calls: Many[ToolCall] = []
     tool_call_id: str = ""
     audio: None = None
     function_call: None = None
@@ -95,7 +99,7 @@ class Tool(_Part):
 
 class AllowedTools(_Part):
     mode: Literal["auto", "required"]
-    tools: list[Tool] = Field(min_length=1, max_length=MAX_TOOLS)
+    tools: Many[Tool] = Field(min_length=1, max_length=MAX_TOOLS)
 
 
 def _as_allowed_tools(choice: Any) -> Any:
@@ -111,7 +115,7 @@ def _as_allowed_tools(choice: Any) -> Any:
 
 class ToolChoice(_Part):
     mode: Literal["auto", "required", "none", "one"] = "auto"
-    tools: list[Tool] = Field(default=[], max_length=MAX_TOOLS)
+    tools: Many[Tool] = Field(default=[], max_length=MAX_TOOLS)
 
 
 class _AllowedToolsChoice(_Part):
@@ -158,6 +162,7 @@ class NamedProcessor(_Part):
 
 
 def _list_of_processors(value: Any) -> Any:
+    check_size(value, limits.MAX_PROCESSORS, "items")
     return [{"name": name, "params": params} for name, params in value.items()] if isinstance(value, dict) else value
 
 
@@ -174,32 +179,32 @@ class Body(_Part):
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     max_tokens: int | None = None
-    stop: Annotated[list[str], BeforeValidator(_listed, json_schema_input_type=str | list[str])] = []
+    stop: Annotated[Many[str], BeforeValidator(_listed, json_schema_input_type=str | list[str])] = []
     temperature: float | None = None
     top_p: float | None = None
     seed: int | None = None
-    n: int = 1
+    n: int = Field(default=1, ge=1, le=limits.MAX_CHOICES)
     frequency_penalty: float | None = None
     presence_penalty: float | None = None
-    logit_bias: dict[int, float] = {}
+    logit_bias: Annotated[dict[int, float], FEW_BIASES] = {}
     response_format: ResponseFormat = ResponseFormat()
     prediction: Annotated[Prediction, _or_bare("content")] | None = None
 
     request_id: str = ""
     return_token_ids: bool = Field(default=False, description="Add `token_ids` to each choice.")
     min_tokens: int = 0
-    stop_token_ids: list[int] = []
+    stop_token_ids: Many[int] = []
     ignore_eos: bool = False
     top_k: int | None = None
     min_p: float | None = None
     repetition_penalty: float | None = None
-    bad_words: list[str] = []
-    allowed_token_ids: list[int] = []
+    bad_words: Many[str] = []
+    allowed_token_ids: Many[int] = []
     json_schema: dict[str, Any] | str | None = None
     regex: str | None = None
     grammar: str | None = None
-    allowed_texts: list[str] = []
-    processors: Annotated[list[Annotated[NamedProcessor, _or_bare("name")]], BeforeValidator(_list_of_processors)] = []
+    allowed_texts: Many[str] = []
+    processors: Annotated[Many[Annotated[NamedProcessor, _or_bare("name")]], BeforeValidator(_list_of_processors)] = []
     draft_tokens: int | None = None
 
     @classmethod
@@ -242,11 +247,11 @@ def _whole_body(error: ValidationError) -> str:
 
 
 class ChatBody(Body):
-    messages: list[ChatMessage] = Field(min_length=1, max_length=limits.MAX_MESSAGES)
+    messages: Many[ChatMessage] = Field(min_length=1, max_length=limits.MAX_MESSAGES)
     max_completion_tokens: int | None = None
     logprobs: bool = False
     top_logprobs: int = Field(default=0, ge=0, le=limits.MAX_LOGPROBS)
-    tools: list[Tool] = Field(default=[], max_length=MAX_TOOLS)
+    tools: Many[Tool] = Field(default=[], max_length=MAX_TOOLS)
     tool_choice: Annotated[
         ToolChoice,
         BeforeValidator(
@@ -272,7 +277,7 @@ def _list_of_prompts(prompt: Any) -> Any:
 
 class CompletionBody(Body):
     prompt: Annotated[
-        list[str | list[int]],
+        Many[str | Many[int]],
         Field(min_length=1, max_length=limits.MAX_CHOICES),
         BeforeValidator(_list_of_prompts, json_schema_input_type=str | list[int] | list[str] | list[list[int]]),
     ]

@@ -47,6 +47,11 @@ async def while_connected(receive: Receive, work: Coroutine[Any, Any, Result]) -
         working.cancel()
 
 
+def large_json(payload: object) -> bytes:
+    """For a thread. `json.dumps` is quicker, but holds the GIL from start to end."""
+    return "".join(json.JSONEncoder(separators=(",", ":"), allow_nan=False).iterencode(payload)).encode()
+
+
 def event(payload: object) -> str:
     # Escaped to ASCII: some clients split lines at U+2028 and U+0085 too.
     return f"data: {json.dumps(payload, separators=(',', ':'))}\n\n"

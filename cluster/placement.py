@@ -31,7 +31,7 @@ def place(settings: Settings, nodes: list[Mapping[str, float]]) -> Placement:
         cpus=0 if private else threads,  # nothing else runs on a private Ray, so there is nothing to reserve against
         gpus=settings.worker_gpus if on_gpu else 0,
         threads=threads,
-        device=settings.device if on_gpu else "cpu",  # an actor that asks for no GPU still sees them all
+        device="cuda" if on_gpu else "cpu",  # "auto" could take a GPU that is not reserved, or leave one that is
         memory_share=share,
     )
 

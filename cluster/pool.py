@@ -98,7 +98,7 @@ class Pool:
             self._traffic.advance()
 
     def on_break(self, link: WorkerLink, reason: str) -> None:
-        if link.state == State.READY:
+        if link.state in (State.READY, State.DRAINING):  # if it is still to leave, `tend` will say so again
             link.state, link.detail, link.registry = State.STARTING, reason, None
         self._traffic.recall(link, Cause.WORKER_LOST, reason)
         link.courier.clear()

@@ -126,7 +126,7 @@ class _Server:
         self._gateway.begin(intake, traits, link)
         sys.setswitchinterval(0.001)  # a busy loop must not keep the threads of gRPC, Ray and the intake waiting
         gc.freeze()  # what was imported is never garbage, and walking it would stall every stream
-        await startup.await_workers(settings, link)
+        await startup.await_workers(settings, link, deployment.founded_here)
         self._ready = True
         grpc_address = join_host(settings.host, self._grpc.port)
         print(f"Tandem is ready: gRPC {grpc_address}, HTTP {self._http_url}, model {settings.model}", flush=True)

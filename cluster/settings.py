@@ -140,6 +140,9 @@ class Settings(BaseSettings, EngineConfig):
         elif self.api_key is not None:
             key = self.api_key.get_secret_value().strip()
         else:
+            for name, value in os.environ.items():  # as a template leaves it when its secret is missing
+                if name.upper() in (f"{PREFIX}API_KEY", f"{PREFIX}API_KEY_FILE") and not value:
+                    raise StartupError(f"{name} is empty: give it a value, or unset it to serve without a key")
             return None
         if not (key and key.isascii() and key.isprintable()):
             raise StartupError("the API key must be one line of printable ASCII, and not empty: it travels in a header")

@@ -75,7 +75,7 @@ def agree_on_plan(settings: Settings, deployment: Deployment, can_resume: bool) 
     return make_plan(settings, placement, can_resume)
 
 
-async def await_workers(settings: Settings, link: RouterLink) -> None:
+async def await_workers(settings: Settings, link: RouterLink, founded_here: bool) -> None:
     """On a private Ray, wait for all the workers. A cluster may be slow to give them all, so one is enough."""
     wanted = 1 if settings.address else link.plan.placement.min_workers
     began = last_shown = time.monotonic()
@@ -86,7 +86,7 @@ async def await_workers(settings: Settings, link: RouterLink) -> None:
             overview = Overview()
         if link.serving and sum(worker.state in (State.READY, State.DRAINING) for worker in overview.workers) >= wanted:
             return
-        if overview.start_failure:
+        if overview.start_failure and (not settings.address or (founded_here and not _has_hope(overview))):
             raise StartupError(overview.start_failure)
         refused = [worker for worker in overview.workers if worker.state == State.REFUSED]
         if refused and not settings.address:
@@ -98,3 +98,8 @@ async def await_workers(settings: Settings, link: RouterLink) -> None:
             ]
             log.info("starting, %.0f s so far: %s", last_shown - began, "; ".join(states))
         await asyncio.sleep(0.2)
+
+
+def _has_hope(overview: Overview) -> bool:
+    """Some worker is loading or has loaded. One bad node says nothing of the others."""
+    return any(worker.identity.pid and worker.state != State.REFUSED for worker in overview.workers)

@@ -4,7 +4,7 @@ import asyncio
 import pickle
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import AsyncIterable, Callable
 from dataclasses import replace
 from typing import Protocol, Self
 
@@ -12,7 +12,8 @@ from tandem.cluster.affinity import prefix_hashes
 from tandem.cluster.answer import Answer, Ledger, join
 from tandem.cluster.messages import Cause, Parcel, Ticket
 from tandem.cluster.metrics import Metrics
-from tandem.workers.errors import RequestError, Unavailable
+from tandem.workers import limits
+from tandem.workers.errors import DeadlineExceeded, InvalidRequest, RequestError, Unavailable
 from tandem.workers.protocol import Failed, Job, Output, Piece
 
 # A request whose workers die twice before it gets this many tokens further is run alone until it does.
@@ -64,6 +65,7 @@ class Stream:
         self._unread_weight = 0
         self._error: RequestError | None = None
         self._news = asyncio.Event()
+        self._expiry: asyncio.TimerHandle | None = None
 
     async def start(self) -> None:
         """Return once the router has taken the request in, or raise its refusal."""
@@ -85,6 +87,7 @@ class Stream:
             if self._ticket_id is None:
                 self._submit()
             await self._wait()
+        self._stop_expiry()
         parts = [self._unread.popleft()]
         while self._unread and self._unread[0].worker_id == parts[0].worker_id:
             parts.append(self._unread.popleft())
@@ -104,6 +107,7 @@ class Stream:
             complete = self.ledger.finished and not self._unread
             self.code = self._error.code if self._error else "OK" if complete else unfinished
             self._withdraw()
+            self._stop_expiry()
             self._unread.clear()
             self._news.set()
             self._on_close(self)
@@ -138,6 +142,8 @@ class Stream:
         if behind and self._can_resume and self._ticket_id:
             self._withdraw()
             self._metrics.parked += 1
+        if self._unread and (behind or not self._ticket_id) and not self._expiry:
+            self._expiry = asyncio.get_running_loop().call_later(limits.MAX_UNREAD_SECONDS, self._expire)
 
     def recover(self, cause: Cause, detail: str) -> None:
         """The ticket is void: go on from what has been received, if that is possible and safe."""
@@ -155,6 +161,15 @@ class Stream:
             if cause != Cause.ROUTER_LOST:  # then it may well go on where it was, or never have left the queue
                 self._count_migration(cause)
             self._submit()
+
+    def _expire(self) -> None:
+        self._error = DeadlineExceeded(f"the client read nothing of its answer for {limits.MAX_UNREAD_SECONDS} s")
+        self.close()
+
+    def _stop_expiry(self) -> None:
+        if self._expiry:
+            self._expiry.cancel()
+            self._expiry = None
 
     def _record(self, pieces: list[Piece], worker_id: str) -> None:
         if self._worker_id not in ("", worker_id):
@@ -199,3 +214,18 @@ class Stream:
     async def _wait(self) -> None:
         self._news.clear()
         await self._news.wait()
+
+
+async def read_whole(parts: AsyncIterable[Answer], *streams: Stream) -> Answer:
+    """`parts`, which come from `streams`, as one answer. Its size is known only as it grows, so it is checked then."""
+    held, size = [], 0
+    async for part in parts:
+        held.append(part)
+        if (size := size + part.size) > limits.MAX_WHOLE_ANSWER:
+            for stream in streams:
+                stream.close(InvalidRequest.code)
+            raise InvalidRequest(
+                f"a whole answer holds at most {limits.MAX_WHOLE_ANSWER} tokens and logprobs, and this one has more: "
+                "ask for it as a stream, or lower n, max_tokens or logprobs"
+            )
+    return join(held)

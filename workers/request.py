@@ -1,9 +1,9 @@
 """The one validated request that every door builds. Fields mean what `inference.proto` says."""
 
 from collections.abc import Mapping
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Self, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, FailFast, Field, ValidationError, model_validator
 
 from tandem.workers import limits
 from tandem.workers.errors import InvalidRequest, explain
@@ -11,6 +11,8 @@ from tandem.workers.errors import InvalidRequest, explain
 INPUTS = ("prompt", "messages", "prompt_token_ids")
 CONSTRAINTS = ("json_schema", "regex", "grammar", "allowed_texts")
 
+Item = TypeVar("Item")
+Several = Annotated[tuple[Item, ...], FailFast()]  # else each of a million bad items gets an error of its own
 TokenId = Annotated[int, Field(ge=0, lt=2**31)]
 Count = Annotated[int, Field(ge=0, lt=2**32)]
 Penalty = Annotated[float, Field(ge=-limits.MAX_PENALTY, le=limits.MAX_PENALTY)]
@@ -21,8 +23,23 @@ StopText = Annotated[str, Field(min_length=1, max_length=limits.MAX_STOP_CHARS)]
 BadWord = Annotated[str, Field(min_length=1, max_length=limits.MAX_BAD_WORD_CHARS)]
 
 
+def check_size(value: Any, most: int, what: str) -> Any:
+    """For mappings, whose every entry pydantic would validate, and report, before it looks at their size."""
+    if isinstance(value, Mapping) and len(value) > most:
+        raise ValueError(f"must have at most {most} {what}, not {len(value)}")
+    return value
+
+
+FEW_BIASES = BeforeValidator(lambda value: check_size(value, limits.MAX_LOGIT_BIASES, "items"))
+
+
 class _Strict(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _check_size(cls, fields: Any) -> Any:
+        return check_size(fields, limits.MAX_FIELDS, "fields")
 
 
 class Message(_Strict):
@@ -43,13 +60,13 @@ class Request(_Strict):
     request_id: str = Field(default="", max_length=limits.MAX_REQUEST_ID_CHARS)
 
     prompt: PromptText | None = None
-    messages: tuple[Message, ...] = Field(default=(), max_length=limits.MAX_MESSAGES)
-    prompt_token_ids: tuple[TokenId, ...] = ()
+    messages: Several[Message] = Field(default=(), max_length=limits.MAX_MESSAGES)
+    prompt_token_ids: Several[TokenId] = ()
 
     max_tokens: int | None = Field(default=None, ge=1, lt=2**32)
     min_tokens: Count = 0
-    stop: tuple[StopText, ...] = Field(default=(), max_length=limits.MAX_STOPS)
-    stop_token_ids: tuple[TokenId, ...] = Field(default=(), max_length=limits.MAX_STOP_TOKEN_IDS)
+    stop: Several[StopText] = Field(default=(), max_length=limits.MAX_STOPS)
+    stop_token_ids: Several[TokenId] = Field(default=(), max_length=limits.MAX_STOP_TOKEN_IDS)
     ignore_eos: bool = False
 
     temperature: float | None = Field(default=None, ge=0, le=limits.MAX_TEMPERATURE)
@@ -63,16 +80,16 @@ class Request(_Strict):
     repetition_penalty: float | None = Field(default=None, ge=1 / limits.MAX_PENALTY, le=limits.MAX_PENALTY)
     frequency_penalty: Penalty | None = None
     presence_penalty: Penalty | None = None
-    logit_bias: dict[TokenId, Bias] = Field(default={}, max_length=limits.MAX_LOGIT_BIASES)
-    bad_words: tuple[BadWord, ...] = Field(default=(), max_length=limits.MAX_BAD_WORDS)
-    allowed_token_ids: tuple[TokenId, ...] = Field(default=(), max_length=limits.MAX_ALLOWED_TOKEN_IDS)
+    logit_bias: Annotated[dict[TokenId, Bias], FEW_BIASES] = Field(default={}, max_length=limits.MAX_LOGIT_BIASES)
+    bad_words: Several[BadWord] = Field(default=(), max_length=limits.MAX_BAD_WORDS)
+    allowed_token_ids: Several[TokenId] = Field(default=(), max_length=limits.MAX_ALLOWED_TOKEN_IDS)
 
     json_schema: ConstraintText | None = None
     regex: ConstraintText | None = None
     grammar: ConstraintText | None = None
-    allowed_texts: tuple[ConstraintText, ...] = Field(default=(), max_length=limits.MAX_ALLOWED_TEXTS)
+    allowed_texts: Several[ConstraintText] = Field(default=(), max_length=limits.MAX_ALLOWED_TEXTS)
 
-    processors: tuple[Processor, ...] = Field(default=(), max_length=limits.MAX_PROCESSORS)
+    processors: Several[Processor] = Field(default=(), max_length=limits.MAX_PROCESSORS)
 
     draft_tokens: int | None = Field(default=None, ge=0, le=limits.MAX_DRAFT_TOKENS)
     prediction: str = Field(default="", max_length=limits.MAX_PREDICTION_CHARS)

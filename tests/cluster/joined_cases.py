@@ -47,7 +47,7 @@ def story():
 def test_workers_get_their_stated_part_of_a_declared_gpu(story):
     story.server = story.gateway()
     for worker in story.server.wait_ready().ready_workers(2):
-        assert (worker.device, worker.device_memory_bytes) == ("auto gpus=0 threads=1", 500)
+        assert (worker.device, worker.device_memory_bytes) == ("cuda gpus=0 threads=1", 500)
 
 
 def test_gateways_share_one_router_and_the_work_of_one_that_dies_is_dropped(story):

@@ -114,3 +114,11 @@ def test_every_ticket_runs_once_a_suspect_always_alone_and_no_worker_is_overfill
         step()
     assert sorted(started) == sorted(wanted)
     assert len(dispatcher) == 0
+
+
+def test_a_suspect_does_not_wait_for_a_worker_that_may_never_start():
+    dispatcher, workers = Dispatcher(), [*seats(1), Seat("pending", 4)]
+    place(dispatcher, workers, ticket("a"))
+    assert place(dispatcher, workers, ticket("suspect", alone=True), ticket("b")) == {}
+    workers[0].release("a")
+    assert place(dispatcher, workers) == {"suspect": "w0"}

@@ -94,15 +94,22 @@ def test_an_engine_that_breaks_says_how(step, fault):
     assert fault in until(lambda: loop.fault)
 
 
-def test_a_processor_that_never_returns_is_named_long_before_a_step_would_time_out():
+@pytest.mark.parametrize("batched", [False, True])
+def test_a_processor_that_never_returns_is_named_long_before_a_step_would_time_out(batched):
     release = threading.Event()
 
     class Stuck(LogitsProcessor):
         def __call__(self, tokens, logits):
             release.wait()
 
+        @classmethod
+        def batch(cls, instances, tokens, logits):
+            release.wait()
+
     engine = FreeEngine()
-    engine.step = lambda: Stuck(None, None)(None, None) or FreeEngine.step(engine)
+    engine.step = lambda: (
+        (Stuck.batch([], [], None) if batched else Stuck(None, None)(None, None)) or FreeEngine.step(engine)
+    )
     submit(loop := started(engine), "a")
     try:
         assert until(lambda: loop.hang(9999, 0.1)) == "processor Stuck has not returned for 0.1 s"

@@ -15,6 +15,7 @@ HEAD, GPU_NODE = {"CPU": 0}, {"CPU": 16, "GPU": 4}
         ({"workers": 3, "memory_share": 0.1}, [{"CPU": 2}], {"threads": 1, "cpus": 0, "memory_share": 0.1}),
         ({}, [GPU_NODE], {"min_workers": 4, "max_workers": 4, "gpus": 1, "threads": 4, "memory_share": 1}),
         ({"worker_gpus": 0.5}, [GPU_NODE], {"min_workers": 8, "gpus": 0.5, "memory_share": 0.5}),
+        ({"device": "auto"}, [GPU_NODE], {"device": "cuda"}),
         ({"max_workers": 3}, [GPU_NODE], {"min_workers": 1, "max_workers": 3}),
         ({"device": "cpu"}, [GPU_NODE], {"min_workers": 1, "gpus": 0, "threads": 16}),
         ({"address": "auto"}, [HEAD, GPU_NODE], {"min_workers": 1, "gpus": 1, "cpus": 1}),

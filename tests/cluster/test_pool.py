@@ -1,9 +1,13 @@
 import os
 import signal
+from unittest.mock import Mock
 
 import grpc
 import pytest
 
+from tandem.cluster.dispatch import Seat, serving
+from tandem.cluster.messages import State
+from tandem.cluster.pool import Pool
 from tests.cluster import free_engine
 from tests.cluster.free_engine import ask, expected
 from tests.cluster.servers import Server, is_running, until, whole
@@ -43,3 +47,11 @@ def test_a_hung_step_ends_its_worker_and_what_cannot_resume_or_wait_fails_cleanl
         os.kill(until(lambda: server.status().workers[0].pid), signal.SIGSTOP)
         server.process.kill()
         until(lambda: not server.processes(), "every process to end")
+
+
+@pytest.mark.parametrize("state", [State.READY, State.DRAINING])
+def test_a_worker_that_is_out_of_reach_takes_no_tickets(state):
+    link = Seat("w", 4)
+    link.state = state
+    Pool.on_break(Mock(), link, "it cannot be reached")
+    assert serving([link]) == []

@@ -128,3 +128,11 @@ def test_a_misspelt_variable_is_warned_of(monkeypatch):
 def test_gateways_may_differ_in_their_doors_and_in_nothing_else():
     assert Settings(port=1, api_key="k", drain_delay=5).shared() == Settings().shared()
     assert Settings(max_context=99).shared() != Settings().shared()
+
+
+@pytest.mark.parametrize("name", ["TANDEM_API_KEY", "TANDEM_API_KEY_FILE"])
+def test_an_empty_variable_for_the_key_never_means_no_key(name, monkeypatch):
+    monkeypatch.setenv(name, "")
+    with pytest.raises(StartupError, match=f"{name} is empty"):
+        Settings.load({}).read_api_key()
+    assert Settings.load({"api_key": "k"}).read_api_key() == "k"

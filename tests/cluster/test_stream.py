@@ -12,8 +12,9 @@ from tandem.cluster.answer import join
 from tandem.cluster.messages import Cause, Parcel
 from tandem.cluster.metrics import Metrics
 from tandem.cluster.stream import Stream
+from tandem.workers import limits
 from tandem.workers.config import EngineConfig
-from tandem.workers.errors import RequestError, Unavailable
+from tandem.workers.errors import DeadlineExceeded, InvalidRequest, RequestError, Unavailable
 from tandem.workers.protocol import Job
 from tandem.workers.request import Request
 from tests.cluster.free_engine import FreeEngine, expected, spell
@@ -138,3 +139,44 @@ def test_a_request_whose_client_lags_leaves_its_worker_and_goes_on_when_the_clie
         assert join([first, rest.result()]).choices[0].token_ids == expected([5], 1000)
 
     asyncio.run(scenario())
+
+
+@pytest.mark.parametrize("can_resume", [True, False])
+def test_a_stream_that_nobody_reads_is_ended_in_time(can_resume, monkeypatch):
+    monkeypatch.setattr(streams, "MOST_UNREAD", 10)
+    monkeypatch.setattr(limits, "MAX_UNREAD_SECONDS", 0.01)
+
+    async def scenario():
+        line = Line(1000, can_resume)
+        stream = await line.start()
+        line.step(9)
+        await anext(stream)
+        await asyncio.sleep(0.03)
+        assert not stream.code
+        if can_resume:
+            reading = asyncio.ensure_future(anext(stream))
+            await asyncio.sleep(0)
+            line.step()
+            await reading
+        line.step(9)
+        await asyncio.sleep(0.03)
+        assert (stream.code, line.engine.jobs) == ("DEADLINE_EXCEEDED", {})
+        with pytest.raises(DeadlineExceeded, match="read nothing"):
+            await anext(stream)
+
+    asyncio.run(scenario())
+
+
+def test_a_whole_answer_is_refused_only_once_it_has_outgrown_its_limit(monkeypatch):
+    monkeypatch.setattr(limits, "MAX_WHOLE_ANSWER", 10)
+
+    async def whole(tokens, **fields):
+        line = Line(tokens, **fields)
+        stream = await line.start()
+        line.step(tokens)
+        return await streams.read_whole(stream, stream)
+
+    assert asyncio.run(whole(10)).size == 10
+    for tokens, fields in [(11, {}), (6, {"n": 2}), (6, {"logprobs": 1})]:
+        with pytest.raises(InvalidRequest, match=r"at most 10 .* as a stream"):
+            asyncio.run(whole(tokens, **fields))

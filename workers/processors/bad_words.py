@@ -9,7 +9,7 @@ from torch import Tensor
 from tandem.workers import limits
 from tandem.workers.processors.base import Tokens
 from tandem.workers.processors.builtin import Builtin, Ids, Stage, StrictParams, as_ids, ban
-from tandem.workers.request import BadWord
+from tandem.workers.request import BadWord, Several
 
 
 class BadWords(Builtin):
@@ -18,7 +18,7 @@ class BadWords(Builtin):
     stage = Stage.BAD_WORDS
 
     class Params(StrictParams):
-        words: tuple[BadWord, ...] = Field(min_length=1, max_length=limits.MAX_BAD_WORDS)
+        words: Several[BadWord] = Field(min_length=1, max_length=limits.MAX_BAD_WORDS)
 
     def prepare(self) -> None:
         self._banned_after: dict[tuple[int, ...], list[int]] = {}

@@ -1,7 +1,7 @@
 """A fixed amount added to chosen tokens."""
 
 from collections.abc import Sequence
-from typing import Self
+from typing import Annotated, Self
 
 import numpy as np
 from pydantic import Field
@@ -10,7 +10,7 @@ from torch import Tensor
 from tandem.workers import limits
 from tandem.workers.processors.base import TokenId, Tokens
 from tandem.workers.processors.builtin import Builtin, Stage, StrictParams, add, as_ids
-from tandem.workers.request import Bias
+from tandem.workers.request import FEW_BIASES, Bias
 
 
 class LogitBias(Builtin):
@@ -19,7 +19,9 @@ class LogitBias(Builtin):
     stage = Stage.BIAS
 
     class Params(StrictParams):
-        bias: dict[TokenId, Bias] = Field(max_length=limits.MAX_LOGIT_BIASES, description="Token id to amount.")
+        bias: Annotated[dict[TokenId, Bias], FEW_BIASES] = Field(
+            max_length=limits.MAX_LOGIT_BIASES, description="Token id to amount."
+        )
 
     def prepare(self) -> None:
         self._ids = as_ids(list(self.params.bias))

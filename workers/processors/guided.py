@@ -21,7 +21,7 @@ from tandem.workers.processors import grammars
 from tandem.workers.processors.base import Tokens
 from tandem.workers.processors.builtin import Builtin, Ids, Stage, StrictParams, as_ids, cells, keep_only, spread
 from tandem.workers.processors.forcing import Scout
-from tandem.workers.request import ConstraintText
+from tandem.workers.request import ConstraintText, Several
 
 MASK_SECONDS = 0.25
 CATCH_UP_SECONDS = 0.001  # more for each token that a call has to catch up on, as after a failover
@@ -188,7 +188,7 @@ class AllowedTexts(Guided):
     translate = staticmethod(grammars.from_texts)
 
     class Params(StrictParams):
-        texts: tuple[ConstraintText, ...] = Field(min_length=1, max_length=limits.MAX_ALLOWED_TEXTS)
+        texts: Several[ConstraintText] = Field(min_length=1, max_length=limits.MAX_ALLOWED_TEXTS)
 
 
 def _force(logits: Tensor, masks: dict[int, Forced]) -> None:

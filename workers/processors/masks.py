@@ -10,7 +10,7 @@ from torch import Tensor
 from tandem.workers import limits
 from tandem.workers.processors.base import TokenId, Tokens
 from tandem.workers.processors.builtin import Builtin, Stage, StrictParams, as_ids, cells, keep_only
-from tandem.workers.request import Count
+from tandem.workers.request import Count, Several
 
 
 class AllowedTokenIds(Builtin):
@@ -19,7 +19,7 @@ class AllowedTokenIds(Builtin):
     stage = Stage.ALLOWED_IDS
 
     class Params(StrictParams):
-        token_ids: tuple[TokenId, ...] = Field(min_length=1, max_length=limits.MAX_ALLOWED_TOKEN_IDS)
+        token_ids: Several[TokenId] = Field(min_length=1, max_length=limits.MAX_ALLOWED_TOKEN_IDS)
 
     def prepare(self) -> None:
         self._ids = as_ids(list(set(self.params.token_ids)))

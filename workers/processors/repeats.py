@@ -11,6 +11,7 @@ from torch import Tensor
 from tandem.workers import limits
 from tandem.workers.processors.base import Tokens
 from tandem.workers.processors.builtin import NO_IDS, Builtin, Ids, Stage, StrictParams, add, ban
+from tandem.workers.request import Several
 
 MAX_MATCH = 64  # tokens of a repeat that are looked at
 MAX_DRY_PENALTY = 1e9
@@ -59,7 +60,7 @@ class Dry(Builtin):
         )
         base: float = Field(default=1.75, ge=1, le=16, description="Each further token multiplies the penalty by it.")
         allowed_length: int = Field(default=2, ge=1, le=MAX_MATCH, description="Longest repeat that costs nothing.")
-        sequence_breakers: tuple[Breaker, ...] = Field(
+        sequence_breakers: Several[Breaker] = Field(
             default=("\n", ":", '"', "*"),
             max_length=MAX_BREAKERS,
             description="A token that holds one of these is never part of a repeat.",
