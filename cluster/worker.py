@@ -42,7 +42,7 @@ class Worker:
         self._id = worker_id
         self._plan = plan
         self._node_id = ray.get_runtime_context().get_node_id()
-        self._registry_sent = False
+        self._registry_sent_in = ""  # a session, not a flag: the last router's poll may still be under way
         self._notes = _Notes()
         logging.getLogger("tandem").addHandler(self._notes)
         logging.getLogger("tandem").setLevel(logging.INFO)
@@ -50,7 +50,6 @@ class Worker:
 
     def attach(self, session: str) -> Identity:
         self._loop.begin(session)
-        self._registry_sent = False
         node_ip = ray.util.get_node_ip_address()
         return Identity(tandem.__version__, socket.gethostname(), os.getpid(), self._node_id, node_ip)
 
@@ -64,8 +63,8 @@ class Worker:
         outputs, ended = collected
         parcels = [Parcel(job_id, pickle.dumps(some), job_id in ended, self._id) for job_id, some in outputs.items()]
         ready, registry = loop.ready, None
-        if ready and not self._registry_sent:
-            registry, self._registry_sent = dict(loop.registry), True
+        if ready and self._registry_sent_in != session:
+            registry, self._registry_sent_in = dict(loop.registry), session
         fault = loop.fault or loop.hang(self._plan.step_timeout, self._plan.heartbeat_timeout)
         return Report(parcels, ready, fault, loop.vitals, registry, self._notes.take())
 
