@@ -156,9 +156,9 @@ class Router:
             os._exit(1)  # a gateway starts another, which adopts them
 
     def _end_hopeless_waits(self) -> None:
-        links = self._pool.links
-        if links and all(link.state == State.REFUSED for link in links):
-            why = f"every worker is refused: {links[0].detail}"
+        workers = self._pool.views()  # one that is only due is still a hope
+        if workers and all(worker.state == State.REFUSED for worker in workers):
+            why = f"every worker is refused: {workers[0].detail}"
         elif not self._serving and time.monotonic() - self._last_served > self._plan.outage_timeout:
             why = f"no worker has been ready for {self._plan.outage_timeout:g} s"
         else:
