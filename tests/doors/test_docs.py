@@ -16,7 +16,7 @@ from tandem.workers.config import DEFAULT_MODEL
 from tests.cluster.servers import ROOT
 from tests.doors.conftest import MODEL
 
-PAGES = ["getting-started", "openai", "python", "command-line", "engines"]
+PAGES = ["../README", "getting-started", "openai", "python", "command-line", "engines"]
 
 
 def page(name):
@@ -45,7 +45,7 @@ def test_the_serve_commands_have_only_flags_that_exist():
     commands = re.findall(r"tandem serve(.*)", text)
     assert commands
     for arguments in commands:
-        get_command(app).commands["serve"].make_context("serve", shlex.split(arguments))
+        get_command(app).commands["serve"].make_context("serve", shlex.split(arguments, comments=True))
 
 
 def test_the_mirror_engine_follows_the_protocol_and_resumes(tiny_model):
