@@ -85,6 +85,8 @@ class Drafter:
         for guess, token in zip(slot.guesses, tokens, strict=False):
             if guess.kind.source == "draft":
                 form.record(odds.of(guess.kind), guess.token == token)
+                if guess.runner_up:
+                    odds.record_duel(draft_right=guess.token == token, free_right=guess.runner_up.token == token)
             for scored in filter(None, (guess, guess.runner_up)):
                 odds.record(scored.kind, scored.token == token)
 

@@ -9,6 +9,7 @@ PRIOR_WEIGHT = 3.0  # a kind's prior counts as this many trials
 MEMORY = 0.99  # what is left of a kind's past after each new trial
 FORM_MEMORY, FORM_FADE, FORM_SLACK = 0.95, 0.995, 1.0
 RECENT = 48  # the draft's last guesses stand for its next
+DUEL_MEMORY = 0.97  # the same as MEMORY, for the draft's record beside free guesses
 
 
 class Kind(NamedTuple):
@@ -36,6 +37,7 @@ class Odds:
     def __init__(self) -> None:
         self._trials: dict[Kind, tuple[float, float]] = {}  # right, all
         self._recent = deque((Kind("draft", band) for band in range(len(CONFIDENCE_EDGES) + 1)), RECENT)
+        self._beside = {True: 0.9, False: 0.5}  # the draft's odds where a free guess was right, and where it was wrong
 
     def of(self, kind: Kind) -> float:
         right, tried = self._trials.get(kind, (0.0, 0.0))
@@ -46,6 +48,14 @@ class Odds:
         self._trials[kind] = MEMORY * right + was_right, MEMORY * tried + 1
         if kind.source == "draft":
             self._recent.append(kind)
+
+    def record_duel(self, *, draft_right: bool, free_right: bool) -> None:
+        self._beside[free_right] += (1 - DUEL_MEMORY) * (draft_right - self._beside[free_right])
+
+    def of_draft_beside(self, kind: Kind) -> float:
+        """The draft's odds where there is a free guess of this kind. Text that repeats is easy for the draft too."""
+        free = self.of(kind)
+        return free * self._beside[True] + (1 - free) * self._beside[False]
 
     def draft_outlook(self) -> list[tuple[float, float]]:
         """What to expect of the draft's next guess, as (chance, odds of being right) for each kind."""

@@ -46,8 +46,10 @@ class Planner:
     def prefers_free(self, kind: Kind, *, timed: bool) -> bool:
         """Whether a free guess is as good as the draft's would be, its time counted or not."""
         assert self.draft_cost
-        saved = self._rate * self.draft_cost(1) if timed else 0.0
-        return self.odds.of(kind) + saved >= sum(chance * right for chance, right in self._outlook)
+        saved = self._plain_rate * self.draft_cost(1) if timed else 0.0
+        # A draft that is passed over has no duels to win its name back by, so its average counts as well.
+        average = sum(chance * right for chance, right in self._outlook)
+        return self.odds.of(kind) + saved >= max(average, self.odds.of_draft_beside(kind))
 
     def draft_worth(self, survival: float, lag: int, tokens_left: int, rivals: int) -> float:
         """What one more guess of the draft should gain, for a sequence of which it lacks `lag` tokens."""

@@ -13,6 +13,7 @@ from tests.workers.harness import TableModel, ask, drive, run, submit, table_eng
 from tests.workers.test_exactness import named
 
 TABLE = np.random.default_rng(0).normal(0, 1, (5, 5, 5)) - np.array([30, 0, 0, 0, 0])  # never ends by itself
+HOSTILE = -TABLE - np.array([60, 0, 0, 0, 0])  # likes what TABLE dislikes, but for the end
 ASK = {"prompt": "abc", "max_tokens": 30, "temperature": 1, "seed": 1, "draft_tokens": 4}
 
 
@@ -57,7 +58,7 @@ def expected():
     return ask(table_engine(TABLE), **ASK).tokens
 
 
-@pytest.mark.parametrize("draft", [TABLE, -TABLE, "ngram"], ids=["good", "hostile", "ngram"])
+@pytest.mark.parametrize("draft", [TABLE, HOSTILE, "ngram"], ids=["good", "hostile", "ngram"])
 def test_a_processor_is_called_once_per_token_in_order_with_the_true_history(draft):
     result = ask(table_engine(TABLE, draft, {"spy": Spy}), **ASK, **named("spy"))
     assert result.drafted > 0
@@ -156,7 +157,7 @@ def test_a_draft_that_gives_nan_changes_nothing_and_a_target_that_does_ends_the_
 
 @pytest.mark.parametrize("extreme", [{"temperature": 1e-300}, {"top_p": 1e-300}, {"min_p": 1}, {"top_k": 1}])
 def test_sampling_at_its_narrowest_is_greedy(extreme):
-    engine = table_engine(TABLE, -TABLE)
+    engine = table_engine(TABLE, HOSTILE)
     assert ask(engine, **ASK | extreme | {"seed": None}).tokens == ask(engine, **ASK | {"temperature": 0}).tokens
 
 

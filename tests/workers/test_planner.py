@@ -6,6 +6,7 @@ import pytest
 from tandem.workers import costs
 from tandem.workers.costs import DRAFT_ROWS, TARGET_ROWS, CostCurve
 from tandem.workers.lookup import Lookup
+from tandem.workers.odds import Kind
 from tandem.workers.planner import Planner
 from tests.workers.harness import TableModel, run, table_engine
 
@@ -82,6 +83,24 @@ def test_a_draft_that_turns_bad_after_a_good_spell_is_soon_left_out():
             draft.table, before = TableModel(USELESS).table, planner.spent
         run(engine, {"prompt": "abc", "max_tokens": 200, "temperature": 1, "seed": seed})
     assert 199 * target_seconds(1) / (planner.spent - before) > 0.97
+
+
+def test_a_free_guess_gives_way_to_a_draft_that_beats_it_where_both_guess():
+    planner = Planner(CostCurve({1: 0.1}), CostCurve({1: 0.004}))
+    repeat = Kind("ngram", 12)
+
+    def prefers_free_after(*duels):
+        for draft_right, free_right in duels * 100:
+            planner.odds.record_duel(draft_right=draft_right, free_right=free_right)
+        planner.begin(1, 1)
+        return planner.prefers_free(repeat, timed=True)
+
+    assert not prefers_free_after((True, True), (True, False))
+    assert prefers_free_after((True, True), (False, False))
+    assert prefers_free_after((False, True), (False, False))
+    for _ in range(100):
+        planner.odds.record(Kind("draft", 8), True)
+    assert not prefers_free_after()
 
 
 def test_a_slow_model_is_measured_as_far_as_its_rows_are_cheap(monkeypatch):
