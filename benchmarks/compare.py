@@ -198,7 +198,7 @@ class Comparison:
 
     def _under_load(self, name: str, server: Tandem) -> None:
         with server.awake():
-            for streams, tokens in ((1, 64), (8, 48), (32, 32)):
+            for streams, tokens in ((1, 32), (8, 12), (32, 6)):
                 prompts = [self.short[index % 4] for index in range(streams)]
                 # A prompt of whole blocks and one token more is cached but for that token.
                 ids = [server.client.tokenize(prompt.input) for prompt in prompts]
@@ -206,7 +206,7 @@ class Comparison:
                 work = [Prompt("load", own[-33:], options | {"seed": seed}) for seed, own in enumerate(ids)]
                 run(server.answer, asking(work[:4], max_tokens=2, min_tokens=2), 4)
                 timings: dict[int | None, list[Timing]] = {None: [], 0: []}
-                for length in (0, None, None, 0):
+                for length in (0, None, None, 0) * 4:  # many short turns, since a shared host's speed drifts
                     timings[length] += run(server.answer, asking(work, draft_tokens=length), streams)
                 self.record(f"{streams} at once, {name}", throughput, timings[None], {"draft_tokens 0": timings[0]})
 
