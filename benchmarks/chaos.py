@@ -63,6 +63,7 @@ class Outcome:
     answers: int = 0
     moved: int = 0  # answers that came from more than one worker
     wrong: list[str] = field(default_factory=list)
+    heard: dict[str, float] = field(default_factory=dict)  # when each stream last got a message
 
 
 def mixed_requests(count: int, max_tokens: int) -> list[pb.GenerateRequest]:
@@ -111,6 +112,7 @@ async def _ask_until(
         async for message in stub.GenerateStream(request, timeout=2 * PATIENCE):
             messages.append(message)
             times.append(time.monotonic())
+            outcome.heard[request.request_id] = times[-1]
         outcome.answers += 1
         outcome.moved += len({message.worker_id for message in messages}) > 1
         if essence(whole(messages)) != truth:
@@ -130,7 +132,7 @@ def _note_pause(fault: Fault, workers: list[str], times: list[float]) -> None:
 
 
 def _strike(server: Server, kind: str, outcome: Outcome) -> None:
-    """One fault, once both workers are back and one of them is busy. Returns when the victim is gone."""
+    """One fault, once both workers are back and one of them is busy. Returns when every stream runs again."""
     server.ready_workers(2)
     time.sleep(1)
     status = until(lambda: (now := server.status()) and any(w.running_requests for w in now.workers) and now)
@@ -139,7 +141,9 @@ def _strike(server: Server, kind: str, outcome: Outcome) -> None:
     outcome.faults.append(Fault(kind, time.monotonic(), worker_id))
     os.kill(pid, signal.SIGKILL if "kill" in kind else signal.SIGSTOP)
     until(lambda: not is_running(pid), "the victim's end")
-    time.sleep(2)
+    time.sleep(1)
+    gone = time.monotonic()  # or a pause that the next fault prolongs would be put down to this one
+    until(lambda: min(outcome.heard.copy().values()) > gone, "every stream's next message")
 
 
 def main() -> None:

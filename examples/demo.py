@@ -66,7 +66,7 @@ def main() -> None:
         ask(client, "Under a JSON schema", "Describe Lisbon in JSON.", json_schema=CITY)
         question = "In one sentence, name a good pet for a small flat and say why."
         ask(client, "Before a plugin", question)
-        boost = {"token_id": client.tokenize(" rabbit")[-1], "factor": 1.4}
+        boost = {"token_id": client.tokenize(" rabbit")[-1], "factor": 1.6}
         ask(
             client,
             f"With the example plugin, which favours ' rabbit': boost {boost}",
