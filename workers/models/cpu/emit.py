@@ -103,6 +103,11 @@ class Value:
             convert = builder.sext if element.width > self.element.width else builder.trunc
         return Value(self.f, convert(self.raw, vector(element, self.lanes)))
 
+    def opaque(self) -> Value:
+        """The same whole number, of which the optimiser knows nothing."""
+        signature = ir.FunctionType(self.raw.type, [self.raw.type])
+        return Value(self.f, self.f.builder.asm(signature, "", "=r,0", [self.raw], side_effect=False))
+
     def bits_as(self, element: Any, lanes: int | None = None) -> Value:
         return Value(self.f, self.f.builder.bitcast(self.raw, vector(element, self.lanes if lanes is None else lanes)))
 

@@ -62,13 +62,13 @@ def multiply(
             inputs = x + (group // (CHUNK // GROUP) * rows + band) * form.input_bytes
             # A chunk that takes several passes is fetched during the one before, a little in each pass. So memory
             # is busy for as long as the multipliers are.
-            lead = (height > _wide_rows(f)).where(count * group_bytes, LOOKAHEAD).max(LOOKAHEAD)
+            lead = (height > _wide_rows(f, form)).where(count * group_bytes, LOOKAHEAD).max(LOOKAHEAD)
             share = count * group_bytes // tiles
             with f.loop(0, tiles) as index:
                 row, ahead = index * short + index.min(taller), Variable(lead + index * share)
                 tile = Tile(inputs + row * form.input_bytes, chunk, sums + row * panel, count, ahead, pace)
                 for tile_rows in f.each_case((index < taller).where(short + 1, short), range(1, TILE_ROWS + 1)):
-                    vectors = 4 if tile_rows <= _wide_rows(f) else 2
+                    vectors = 4 if tile_rows <= _wide_rows(f, form) else 2
                     with f.loop(0, 4, vectors) as first:
                         (_integer_pass if form is Format.INT8 else _float_pass)(f, tile, tile_rows, first, vectors)
         with f.loop(0, height) as row:
@@ -80,24 +80,40 @@ def multiply(
             (out + place).store(total.get())
 
 
-def _wide_rows(f: Function) -> int:
-    """The most rows whose sums for all four vectors of a panel fit in registers. More take two passes of two."""
-    return min((f.chip.registers - 6) // 4, TILE_ROWS)
+def _wide_rows(f: Function, form: Format) -> int:
+    """The most rows whose sums for all four vectors of a panel fit in registers. More take two passes of two.
+
+    With floats that is worth the last register: three rows by two vectors are too few chains to keep two multipliers
+    of four cycles' latency busy. Each row takes four sums and its input, and one register is left for the weights.
+    """
+    registers = f.chip.registers
+    return min((registers - 6) // 4 if form is Format.INT8 else (registers - 1) // 5, TILE_ROWS)
 
 
 def _float_pass(f: Function, tile: Tile, rows: int, first: Value, vectors: int) -> None:
     lanes, form = f.chip.lanes, tile.weights.form
     vector_bytes = lanes * form.column_bytes
     sums = [[Variable(f.floats(0, lanes)) for _ in range(vectors)] for _ in range(rows)]
+    crowded, zero = vectors == 4 and (rows + 1) * vectors + 2 > f.chip.registers, f.value(0).opaque()
     with f.loop(0, tile.groups * form.group_turns) as turn:
         _fetch(tile, vectors * vector_bytes)
         for plane in range(PLANES):
             line = tile.weights.line(turn, plane) + first * vector_bytes
-            columns = [column for v in range(0, vectors, 2) for column in load_pair(form, line + v * vector_bytes)]
-            for row in range(rows):
-                value = (tile.x.cast(F32) + turn * PLANES)[row * CHUNK + plane].splat(lanes)
-                for total, column in zip(sums[row], columns, strict=True):
-                    total.set(f.fma(value, column, total.get()))
+            pairs = [line + v * vector_bytes for v in range(0, vectors, 2)]
+            inputs = tile.x.cast(F32) + turn * PLANES + plane
+            if crowded:
+                # One column at a time. Left to itself, LLVM would read a pair once and keep it in a second register.
+                values = [inputs[row * CHUNK].splat(lanes) for row in range(rows)]
+                for v in range(vectors):
+                    column = load_pair(form, pairs[v // 2] + zero * (v % 2))[v % 2]
+                    for own, value in zip(sums, values, strict=True):
+                        own[v].set(f.fma(value, column, own[v].get()))
+            else:
+                columns = [column for pair in pairs for column in load_pair(form, pair)]
+                for row in range(rows):
+                    value = inputs[row * CHUNK].splat(lanes)
+                    for total, column in zip(sums[row], columns, strict=True):
+                        total.set(f.fma(value, column, total.get()))
     for row in range(rows):
         for v, total in enumerate(sums[row]):
             place = tile.sums + first * lanes + (row * f.chip.panel + v * lanes)
