@@ -83,6 +83,15 @@ class Comparison:
     def best(self, trial: str) -> str:
         return max(self.results["peer"][trial], key=self.results["peer"][trial].get)
 
+    def against_llama(
+        self, prompts: Sequence[Prompt], server: Tandem, settings: list[str]
+    ) -> tuple[list[Timing], dict[str, list[Timing]]]:
+        """Our timings, and those of each setting. A short trial cannot tell the best of close settings."""
+        settings = list(dict.fromkeys(settings))
+        with ExitStack() as stack:
+            ours, *theirs = in_turns(prompts, server, *(stack.enter_context(self.llama(flags)) for flags in settings))
+        return ours, dict(zip(settings, theirs, strict=True))
+
     def record(
         self, name: str, rate: Callable[[Sequence[Timing]], float], ours: list[Timing], against: dict[str, list[Timing]]
     ) -> None:
@@ -127,20 +136,13 @@ class Comparison:
     def decode(self) -> None:
         """Each prompt greedy and then sampled, so that a server finds it in its cache the second time."""
         both = [each for prompt in self.prompts[:PROMPT_COUNT] for each in (prompt, *asking([prompt], **SAMPLED))]
-        greedy, sampled = self.best("decode"), self.best("sampled")
-        with ExitStack() as stack:
-            peers = {flags: stack.enter_context(self.llama(flags)) for flags in {greedy, sampled}}
-            ours, theirs = in_turns(
-                both, self.ours, lambda p: peers[sampled if p.options["temperature"] else greedy](p)
-            )
-        self.record("decode, greedy", decode_rate, ours[::2], {greedy: theirs[::2]})
-        self.record("decode, sampled with penalties", decode_rate, ours[1::2], {sampled: theirs[1::2]})
+        ours, theirs = self.against_llama(both, self.ours, [self.best("decode"), self.best("sampled")])
+        for start, name in enumerate(("decode, greedy", "decode, sampled with penalties")):
+            self.record(name, decode_rate, ours[start::2], {flags: own[start::2] for flags, own in theirs.items()})
 
     def structured(self) -> None:
-        settings = list(dict.fromkeys([self.best("decode"), f"{self.best('weights')} {PEER_DRAFTS[3]}"]))
-        with ExitStack() as stack:
-            ours, *theirs = in_turns(STRUCTURED, self.ours, *(stack.enter_context(self.llama(s)) for s in settings))
-        self.record("JSON under a schema", decode_rate, ours, dict(zip(settings, theirs, strict=True)))
+        settings = [self.best("decode"), f"{self.best('weights')} {PEER_DRAFTS[3]}"]
+        self.record("JSON under a schema", decode_rate, *self.against_llama(STRUCTURED, self.ours, settings))
 
     def prefill(self) -> None:
         tokenizer = ModelCard.load(DEFAULT_MODEL).tokenizer
@@ -176,9 +178,10 @@ class Comparison:
         self.record("rewrite with a prediction", decode_rate, predicted, {"draft_tokens 0": [plain]})
 
     def int8(self) -> None:
-        with Tandem(self.threads, "--quantize", "int8") as server, self.llama(flags := self.best("int8")) as llama:
-            ours, theirs = in_turns(self.prompts[:12], server, llama)
-        self.record("decode, int8", decode_rate, ours, {flags: theirs})
+        trials = self.results["peer"]["int8"]
+        with Tandem(self.threads, "--quantize", "int8") as server:
+            timings = self.against_llama(self.prompts[:12], server, sorted(trials, key=trials.get)[-2:])
+        self.record("decode, int8", decode_rate, *timings)
 
     def transformers(self) -> None:
         from tandem.cluster.bench_transformers import Transformers
