@@ -1,7 +1,7 @@
 """What the rules of a request cost: python -m benchmarks.grammar_cost
 
-Compile times are with an empty cache. Masks are timed along a typical answer, each time from a freshly compiled
-grammar, so llguidance has seen none of its states but the first.
+Compile times are with an empty cache. Masks are timed along a typical answer: first from a freshly compiled grammar,
+of whose states llguidance has seen only the start, and then as a later request with that grammar finds them.
 """
 
 import argparse
@@ -58,24 +58,26 @@ def timed(call: Callable[[], object]) -> float:
 
 
 def constraint_cost(rules: Rules, fields: dict[str, Any], answer: str) -> list[float]:
-    """Median seconds of: a compile, the gateway's check, a mask, a mask with its use on a row, a fork."""
+    """Median seconds of: a compile, the check, a new mask, a known one, one with its use on a row, a fork."""
     request = Request(prompt_token_ids=(0,), **fields)
     ids = tuple(rules.card.tokenizer.encode(answer, add_special_tokens=False))
     histories = [Tokens((0,), ids[:position]) for position in range(len(ids) + 1)]
-    compiles, checks, masks, rows, forks = [], [], [], [], []
+    compiles, checks, masks, known, rows, forks = [], [], [], [], [], []
     for _ in range(ROUNDS):
         grammars.vet.cache_clear()
         _forget()
         checks.append(timed(partial(rules.check, request)))
         _forget()
         compiles.append(timed(partial(rules.build, request)))
-        guided, chain = rules.build(request).links[0].processor, rules.build(request)
-        assert isinstance(guided, Guided)
-        masks += [timed(partial(guided.mask, tokens)) for tokens in histories]
+        for times in (masks, known):
+            guided = rules.build(request).links[0].processor
+            assert isinstance(guided, Guided)
+            times += [timed(partial(guided.mask, tokens)) for tokens in histories]
+        chain = rules.build(request)
         for tokens in histories:
             rows.append(timed(partial(process, [chain], [tokens], torch.zeros(1, rules.card.vocab_size))))
             forks.append(timed(chain.fork))
-    return [statistics.median(times) for times in (compiles, checks, masks, rows, forks)]
+    return [statistics.median(times) for times in (compiles, checks, masks, known, rows, forks)]
 
 
 def penalty_cost(rules: Rules, rows: int, length: int) -> float:
@@ -93,7 +95,8 @@ def main() -> None:
     torch.manual_seed(0)
     rules = Rules(ModelCard.load(parser.parse_args().model), Registry())
     print(f"once per process: {timed(rules.warm) * 1e3:.0f} ms\n")
-    print("| constraint | compile | gateway's check | mask | mask, applied to a row | fork |\n" + "| --- " * 6 + "|")
+    print("| constraint | compile | gateway's check | first mask | later mask | applied to a row | fork |")
+    print("| --- " * 7 + "|")
     for name, (fields, answer) in CONSTRAINTS.items():
         build, check, *per_token = constraint_cost(rules, fields, answer)
         cells = [name, f"{build * 1e3:.1f} ms", f"{check * 1e3:.0f} ms", *(f"{t * 1e6:.0f} µs" for t in per_token)]

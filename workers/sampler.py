@@ -99,7 +99,9 @@ class Sampler:
         rest = (p - q).clamp_min_(0)
         # Where p and q differ by rounding alone, nothing is left to recover from.
         kept = (chance * q.gather(1, guess) < p.gather(1, guess)) | (rest.amax(-1, keepdim=True) == 0)
-        return rest.mul_(~kept).scatter_(1, guess, kept.to(rest.dtype)).log_()
+        taken = kept.to(rest.dtype)
+        self._kernels.take_logs(rest.mul_(1 - taken).scatter_(1, guess, taken))
+        return rest
 
     def _narrow(self, requests: list[Request], logits: Tensor) -> None:
         scales = [max(temperature(request) or 1.0, COLDEST) for request in requests]

@@ -1,4 +1,4 @@
-"""The sampler's two primitives on CPU. Each works a row at a time, so a batch cannot change its bits."""
+"""The sampler's primitives on CPU. Each works a row at a time, so a batch cannot change its bits."""
 
 import math
 
@@ -23,6 +23,12 @@ def draw(logits: Tensor, keys: list[int | None]) -> Tensor:
     rows = zip(logits.numpy(), keys, strict=True)
     tokens = [row.argmax() if key is None else _noisy_argmax(row, np.uint64(key), row.argmax()) for row, key in rows]
     return from_numpy(np.array(tokens, np.int64))
+
+
+def take_logs(weights: Tensor) -> None:
+    """In place. Most are 0, and torch takes ten times as long over log(0) as over any other."""
+    with np.errstate(divide="ignore"):
+        np.log(weights.numpy(), out=weights.numpy())
 
 
 @njit(cache=True, nogil=True)

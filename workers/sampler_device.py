@@ -1,4 +1,4 @@
-"""The sampler's two primitives on a GPU: all rows at once, with no sort and no wait for the device.
+"""The sampler's primitives on a GPU: all rows at once, with no sort and no wait for the device.
 
 They follow `sampler_cpu`, from which they differ only by the rounding of sums and logarithms. Each row is cut into
 parts, so that a lone row keeps many multiprocessors busy. No launch is specialised on a size, so the first call
@@ -29,6 +29,10 @@ def truncate(logits: Tensor, top_k: list[int], top_p: list[float], floor: list[f
     if max(floor) > -math.inf:
         floors = torch.tensor(floor, dtype=torch.float32).to(logits.device, non_blocking=True)
         logits.masked_fill_(logits < floors[:, None], -math.inf)
+
+
+def take_logs(weights: Tensor) -> None:
+    weights.log_()
 
 
 def draw(logits: Tensor, keys: list[int | None]) -> Tensor:
