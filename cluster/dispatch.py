@@ -21,6 +21,7 @@ class Seat:
     def __init__(self, worker_id: str, capacity: int) -> None:
         self.id = worker_id
         self.state = State.STARTING
+        self.in_doubt = False  # it has missed a roll call, and not been heard since
         self.vitals = Vitals()
         self.tickets: dict[str, Ticket] = {}
         self.choices = 0
@@ -86,7 +87,7 @@ class Dispatcher:
         placed: list[tuple[str, Seat]] = []
         if not len(self):
             return placed
-        open_seats = serving(seats)
+        open_seats = [seat for seat in serving(seats) if not seat.in_doubt]
         # A trial may kill its worker, so at most half of the workers hold one.
         trials = max(1, len(open_seats) // 2) - sum(seat.on_trial for seat in seats)
         for ticket in list(self._suspects.values())[: max(0, trials)]:

@@ -11,6 +11,7 @@ from typing import Any, Protocol
 import ray
 
 from tandem.cluster.deployment import WORKER_PREFIX, differences, find_actor
+from tandem.cluster.dispatch import serving
 from tandem.cluster.messages import Cause, Identity, Parcel, Plan, Report, State, Vitals, WorkerView
 from tandem.cluster.scaling import Scaler
 from tandem.cluster.tasks import in_thread
@@ -18,6 +19,7 @@ from tandem.cluster.worker import Worker
 from tandem.cluster.worker_link import Superseded, WorkerLink
 
 ADOPTION_SECONDS = 0.5
+ROLL_CALL_SECONDS = 0.25
 LONGEST_BACKOFF = 60.0
 REFUSAL_SECONDS = 300.0  # after which a refused worker is replaced, in case its node has been mended
 
@@ -39,6 +41,7 @@ class Pool:
         self.links: list[WorkerLink] = []
         self.registry: dict[str, str] | None = None  # the gateways', which workers must match
         self.adopted = asyncio.Event()
+        self.roll_calls: set[asyncio.Future[Any]] = set()  # no ticket is placed while one is under way
         self.lost = 0
         self.start_failure = ""
         self._plan = plan
@@ -100,7 +103,7 @@ class Pool:
     def on_break(self, link: WorkerLink, reason: str) -> None:
         if link.state in (State.READY, State.DRAINING):  # if it is still to leave, `tend` will say so again
             link.state, link.detail, link.registry = State.STARTING, reason, None
-        self._traffic.recall(link, Cause.WORKER_LOST, reason)
+        self._recall_lost(link, reason)
         link.courier.clear()
         self._traffic.advance()
 
@@ -179,8 +182,18 @@ class Pool:
                 self._next_start = time.monotonic() + self._backoff
             level = logging.DEBUG if self._first_try else logging.WARNING
             self._traffic.note(level, f"{link.id} did not start: {reason}")
-        self._traffic.recall(link, Cause.WORKER_LOST, reason)
+        self._recall_lost(link, reason)
         self._dismiss(link)
+
+    def _recall_lost(self, link: WorkerLink, reason: str) -> None:
+        """Others may have gone with it, unnoticed so far. A ticket that moved to them would be blamed for their loss."""
+        if link.tickets:
+            others = [other for other in serving(self.links) if other is not link]
+            roll_call = asyncio.gather(*(other.call(ROLL_CALL_SECONDS) for other in others))
+            self.roll_calls.add(roll_call)
+            roll_call.add_done_callback(self.roll_calls.remove)
+            roll_call.add_done_callback(lambda _: self._traffic.advance())
+        self._traffic.recall(link, Cause.WORKER_LOST, reason)
 
     def _dismiss(self, link: WorkerLink) -> None:
         self.links.remove(link)

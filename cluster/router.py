@@ -123,7 +123,8 @@ class Router:
 
     def advance(self) -> None:
         """Start what can start, and tell the gateways if workers have come or gone."""
-        self._seats.update(self._dispatcher.dispatch(self._pool.links))
+        if not self._pool.roll_calls:
+            self._seats.update(self._dispatcher.dispatch(self._pool.links))
         if self._serving != bool(serving(self._pool.links)):
             self._serving, self._last_served = not self._serving, time.monotonic()
             for mailbox in self._mailboxes.values():

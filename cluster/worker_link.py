@@ -49,6 +49,14 @@ class WorkerLink(Seat):
         reason = await race(self._talk(listener), self._silence.exceeds(self._patience))
         return reason or f"it has been silent for {self._patience():g} s"
 
+    async def call(self, seconds: float) -> None:
+        """Ask for a sign of life. A worker that gives none in time is in doubt until its next report."""
+        try:
+            async with asyncio.timeout(seconds):
+                await self.actor.__ray_ready__.remote()
+        except (TimeoutError, RayError):
+            self.in_doubt = True
+
     def _patience(self) -> float:
         if not self.identity.pid and self.actor._get_local_state() != ActorTableData.ALIVE:
             self._silence.reset()
@@ -79,7 +87,7 @@ class WorkerLink(Seat):
             if report is None:
                 raise Superseded
             self._silence.reset()
-            self.has_reported, self.vitals = True, report.vitals
+            self.has_reported, self.in_doubt, self.vitals = True, False, report.vitals
             if report.registry is not None:
                 self.registry = report.registry
             listener.on_report(self, report)

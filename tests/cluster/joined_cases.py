@@ -32,9 +32,10 @@ class Story:
         return next(call), call
 
 
-def assert_moves_on(first, call):
+def assert_moves_on(first, call, at_most=1):
     answer = whole([first, *call])
-    assert (answer.choices[0].token_ids, answer.usage.migrations) == (expected([5], 2), 1)
+    assert answer.choices[0].token_ids == expected([5], 2)
+    assert 1 <= answer.usage.migrations <= at_most
 
 
 @pytest.fixture(scope="module")
@@ -94,7 +95,7 @@ def test_a_worker_with_other_processors_gets_no_requests_and_a_lost_node_loses_n
     assert (refused.running_requests, story.server.is_healthy()) == (0, False)
     story.cluster.remove_node(stray, allow_graceful=False)
     story.nodes.append(story.add_node())
-    assert_moves_on(*stream)
+    assert_moves_on(*stream, at_most=2)  # the node's two workers outlive its raylet, each by a moment of its own
 
 
 def test_stop_takes_the_actors_down_and_their_gateway_with_them(story):

@@ -78,6 +78,14 @@ def test_a_draining_worker_takes_tickets_only_while_there_is_no_other():
     assert set(place(dispatcher, workers, ticket("b"), ticket("c"), ticket("d")).values()) == {"w1"}
 
 
+def test_a_worker_in_doubt_takes_no_ticket_until_it_is_heard():
+    dispatcher, workers = Dispatcher(), seats(2)
+    workers[0].in_doubt = True
+    assert place(dispatcher, workers, ticket("suspect", alone=True), ticket("a")) == {"suspect": "w1"}
+    workers[0].in_doubt = False
+    assert place(dispatcher, workers) == {"a": "w0"}
+
+
 def test_a_suspect_gets_a_worker_to_itself_even_when_all_are_kept_busy():
     dispatcher, workers = Dispatcher(), seats(2)
     homes = place(dispatcher, workers, ticket("a"), ticket("b"))

@@ -1,5 +1,6 @@
 import os
 import signal
+import time
 from unittest.mock import Mock
 
 import grpc
@@ -55,3 +56,19 @@ def test_a_worker_that_is_out_of_reach_takes_no_tickets(state):
     link.state = state
     Pool.on_break(Mock(), link, "it cannot be reached")
     assert serving([link]) == []
+
+
+def test_a_stream_is_not_moved_to_a_worker_that_was_lost_along_with_its_own(tiny_model):
+    """Each such move would count against the request, and a lost node may hold eight workers."""
+    flags = ("--engine", free_engine.NAME, "--workers", 3, "--threads", 1, "--heartbeat-timeout", 6)
+    with Server("--model", tiny_model, *flags) as server:
+        pids = {worker.worker_id: worker.pid for worker in server.ready_workers(3)}
+        streams = [(next(call), call) for call in (server.stub.GenerateStream(ask(2, pace=100)) for _ in pids)]
+        assert {first.worker_id for first, _ in streams} == set(pids)
+        for first, _ in streams[:2]:
+            os.kill(pids[first.worker_id], signal.SIGSTOP)
+            time.sleep(2.5)  # so that their silences are noticed one after the other
+        for first, call in streams[:2]:
+            answer = whole([first, *call])
+            assert (answer.choices[0].token_ids, answer.usage.migrations) == (expected([5], 2), 1)
+        streams[2][1].cancel()
