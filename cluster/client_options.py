@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, TypedDict
 
 from pydantic import BaseModel
+from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue
 
 from tandem.workers.errors import InvalidRequest, quote
 from tandem.workers.request import Request
@@ -45,6 +46,25 @@ class Options(TypedDict, total=False):
     prediction: str | None
 
 
+class _OnlyFields(GenerateJsonSchema):
+    """Pydantic admits unknown keys and then drops them, so a model could spend all its tokens on what nobody reads."""
+
+    def model_schema(self, schema: Any) -> JsonSchemaValue:
+        return _closed(super().model_schema(schema))
+
+    def dataclass_schema(self, schema: Any) -> JsonSchemaValue:
+        return _closed(super().dataclass_schema(schema))
+
+    def typed_dict_schema(self, schema: Any) -> JsonSchemaValue:
+        return _closed(super().typed_dict_schema(schema))
+
+
+def _closed(schema: JsonSchemaValue) -> JsonSchemaValue:
+    if "properties" in schema:
+        schema.setdefault("additionalProperties", False)
+    return schema
+
+
 def build_request(source: Input, options: Mapping[str, Any], schema: type[BaseModel] | None = None) -> Request:
     """Text is a prompt, integers are token ids, and anything else is a conversation."""
     fields = dict(options)
@@ -53,7 +73,7 @@ def build_request(source: Input, options: Mapping[str, Any], schema: type[BaseMo
             raise InvalidRequest(f"schema: must be a pydantic class; a dict goes in json_schema (got {quote(schema)})")
         if fields.get("json_schema") is not None:
             raise InvalidRequest("set at most one of schema and json_schema")
-        fields["json_schema"] = schema.model_json_schema()
+        fields["json_schema"] = schema.model_json_schema(schema_generator=_OnlyFields)
     if isinstance(source, str):
         name = "prompt"
     elif not isinstance(source, Sequence) or isinstance(source, bytes):

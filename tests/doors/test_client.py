@@ -1,18 +1,22 @@
 """`Client`, `AsyncClient` and `LLM`: the same calls, with the same results and errors."""
 
 import asyncio
+import json
 import os
 import signal
 import socket
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 from typing import Literal
 
 import pytest
-from pydantic import BaseModel, Field, field_validator
+from pydantic import BaseModel, Field, RootModel, field_validator
+from typing_extensions import TypedDict
 
 import tandem
+from tandem.cluster.client_options import build_request
 from tandem.workers.request import INPUTS
 from tests.cluster.servers import until
 from tests.doors.conftest import CONTEXT, user
@@ -63,6 +67,31 @@ def test_a_pydantic_class_comes_back_parsed(door):
     pet = door.chat("Invent a pet.", schema=Pet, temperature=0).parsed
     assert isinstance(pet, Pet)
     assert door.stream(user("Invent a pet."), schema=Pet, temperature=0).result().parsed == pet
+
+
+def test_a_class_admits_no_key_that_parsing_would_drop():
+    @dataclass
+    class Toy:
+        name: str
+
+    class Vet(TypedDict):
+        name: str
+
+    class Notes(BaseModel, extra="allow"):
+        date: str
+
+    class Home(BaseModel):
+        pets: RootModel[list[Pet]]
+        toy: Toy
+        vet: Vet
+        notes: Notes
+        meals: dict[str, int]
+        neighbour: "Home | None"
+
+    definitions = json.loads(build_request("a", {}, Home).json_schema)["$defs"]
+    extras = {name: part["additionalProperties"] for name, part in definitions.items() if "properties" in part}
+    assert extras == {"Home": False, "Pet": False, "Toy": False, "Vet": False, "Notes": True}
+    assert definitions["Home"]["properties"]["meals"]["additionalProperties"] == {"type": "integer"}
 
 
 def test_an_answer_that_cannot_be_parsed_says_why_and_is_kept(client):
