@@ -186,7 +186,7 @@ class Pool:
         self._dismiss(link)
 
     def _recall_lost(self, link: WorkerLink, reason: str) -> None:
-        """Others may have gone with it, unnoticed so far. A ticket that moved to them would be blamed for their loss."""
+        """Others may have gone with it, unnoticed. A ticket that moved to them would be blamed for their loss."""
         if link.tickets:
             others = [other for other in serving(self.links) if other is not link]
             roll_call = asyncio.gather(*(other.call(ROLL_CALL_SECONDS) for other in others))
