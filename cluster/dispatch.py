@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from itertools import count
+from typing import TypeVar
 
 from tandem.cluster.affinity import Prefixes
 from tandem.cluster.backlog import Backlog
@@ -54,7 +55,10 @@ class Seat:
         self.choices -= self.tickets.pop(ticket_id).choices
 
 
-def serving(seats: Iterable[Seat]) -> list[Seat]:
+AnySeat = TypeVar("AnySeat", bound=Seat)
+
+
+def serving(seats: Iterable[AnySeat]) -> list[AnySeat]:
     """The workers that take requests. One that is draining does so only while there is no other."""
     seats = list(seats)
     ready = [seat for seat in seats if seat.state == State.READY]
