@@ -15,7 +15,6 @@ from tandem.workers.models.cpu.jit import Bytes, Floats, Int, Kernel
 TILE_ROWS = 6  # rows whose sums fit in registers
 BAND_ROWS = 48 * TILE_ROWS  # rows whose sums wait on the stack between chunks
 CACHE_LINE = 64
-LOOKAHEAD = 256  # bytes of a plane between the line in use and the line being fetched, at the least
 
 
 @dataclass(frozen=True)
@@ -62,7 +61,7 @@ def multiply(
             inputs = x + (group // (CHUNK // GROUP) * rows + band) * form.input_bytes
             # A chunk that takes several passes is fetched during the one before, a little in each pass. So memory
             # is busy for as long as the multipliers are.
-            lead = (height > _wide_rows(f, form)).where(count * group_bytes, LOOKAHEAD).max(LOOKAHEAD)
+            lead = (height > _wide_rows(f, form)).where(count * group_bytes, 0).max(_lookahead(f))
             share = count * group_bytes // tiles
             with f.loop(0, tiles) as index:
                 row, ahead = index * short + index.min(taller), Variable(lead + index * share)
@@ -88,6 +87,11 @@ def _wide_rows(f: Function, form: Format) -> int:
     """
     registers = f.chip.registers
     return min((registers - 6) // 4 if form is Format.INT8 else (registers - 1) // 5, TILE_ROWS)
+
+
+def _lookahead(f: Function) -> int:
+    """Bytes of a plane between the line in use and the line being fetched, at the least. Both were found by trial."""
+    return 1024 if f.chip.lanes == 16 else 256
 
 
 def _float_pass(f: Function, tile: Tile, rows: int, first: Value, vectors: int) -> None:
@@ -125,7 +129,7 @@ def _integer_pass(f: Function, tile: Tile, rows: int, first: Value, vectors: int
     vector_bytes = lanes * form.column_bytes
     with f.loop(0, tile.groups) as group:
         line = tile.weights.skip(group).scales + first * vector_bytes
-        (line + LOOKAHEAD).prefetch()
+        (line + _lookahead(f)).prefetch()
         sums = [[Variable(f.value(0, I32).splat(lanes)) for _ in range(vectors)] for _ in range(rows)]
         # A group's 64 products of 8 and 16 bits cannot overflow 32.
         with f.loop(group * form.group_turns, (group + 1) * form.group_turns) as turn:
@@ -136,7 +140,7 @@ def _integer_pass(f: Function, tile: Tile, rows: int, first: Value, vectors: int
                 for row in range(rows):
                     pair = (tile.x.cast(I32) + turn * PLANES + (row * form.input_bytes // 4 + plane)).load()
                     for total, column in zip(sums[row], columns, strict=True):
-                        total.set(total.get() + _dot_pairs(f, pair.splat(lanes).bits_as(I16, 2 * lanes), column))
+                        total.set(_add_pairs(f, total.get(), pair.splat(lanes).bits_as(I16, 2 * lanes), column))
         scales = [s for v in range(0, vectors, 2) for s in load_pair(Format.BFLOAT16, line + v * vector_bytes)]
         for row in range(rows):
             row_scale = (tile.x + (row * form.input_bytes + 2 * CHUNK)).cast(F32)[group]
@@ -153,15 +157,19 @@ def _fetch(tile: Tile, used: int) -> None:
     tile.ahead.set(tile.ahead.get() + (tile.pace * used + (CACHE_LINE - 1)) // CACHE_LINE)
 
 
-def _dot_pairs(f: Function, a: Value, b: Value) -> Value:
-    """a[2i] * b[2i] + a[2i + 1] * b[2i + 1]. LLVM joins it with the next addition where the chip has VNNI."""
-    lanes = a.lanes // 2
+def _add_pairs(f: Function, total: Value, a: Value, b: Value) -> Value:
+    """total[i] + a[2i] * b[2i] + a[2i + 1] * b[2i + 1], which must not overflow."""
+    lanes = total.lanes
+    if lanes == 16 and f.chip.has("avx512vnni"):
+        # The saturating form, because LLVM splits the plain one into two instructions to shorten a chain.
+        words = (a.bits_as(I32, lanes), b.bits_as(I32, lanes))
+        return f.call("llvm.x86.avx512.vpdpwssds.512", vector(I32, lanes), total, *words)
     feature, instruction = {
         4: ("sse2", "llvm.x86.sse2.pmadd.wd"),
         8: ("avx2", "llvm.x86.avx2.pmadd.wd"),
         16: ("avx512bw", "llvm.x86.avx512.pmaddw.d.512"),
     }[lanes]
     if f.chip.has(feature):
-        return f.call(instruction, vector(I32, lanes), a, b)
+        return total + f.call(instruction, vector(I32, lanes), a, b)
     products = a.to(I32) * b.to(I32)
-    return products.pick(range(0, a.lanes, 2)) + products.pick(range(1, a.lanes, 2))
+    return total + products.pick(range(0, a.lanes, 2)) + products.pick(range(1, a.lanes, 2))
