@@ -20,12 +20,12 @@ from pathlib import Path
 
 import grpc
 
+from benchmarks.support import plugins
+from benchmarks.support.server import PATIENCE, Server, is_running, until, whole
 from tandem.cluster import wire
 from tandem.cluster.answer import Answer
 from tandem.protos import inference_pb2 as pb
 from tandem.protos.inference_pb2_grpc import InferenceStub
-from tests.cluster import plugins
-from tests.cluster.servers import PATIENCE, Server, is_running, until, whole
 
 KINDS = ("kill worker", "kill router", "freeze worker", "kill worker", "freeze router")
 SCHEMA = {
@@ -147,7 +147,7 @@ def _strike(server: Server, kind: str, outcome: Outcome) -> None:
 
 
 def main() -> None:
-    from tandem.workers.tiny import write_tiny_model
+    from tandem.testing.tiny_model import write_tiny_model
 
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--streams", type=int, default=200)

@@ -17,16 +17,16 @@ from pathlib import Path
 from typing import Any
 
 import tandem
-from benchmarks.plot import plot_ratios
-from benchmarks.servers import WARM_UP, Llama, Tandem
-from benchmarks.workloads import GREEDY, NOTICE, REWRITE, SAMPLED, STRUCTURED, asking, is_short, text_of
-from tandem.cluster.bench import Contender, Prompt, Timing, by_task, run, summarize, timed
-from tandem.cluster.bench_prompts import load_prompts
-from tandem.cluster.bench_report import chip_name
-from tandem.cluster.client_options import conversation
-from tandem.workers.card import ModelCard
+from benchmarks.comparison.contenders import WARM_UP, Llama, Tandem
+from benchmarks.comparison.plot import plot_ratios
+from benchmarks.comparison.workloads import GREEDY, NOTICE, REWRITE, SAMPLED, STRUCTURED, asking, is_short, text_of
+from tandem.cluster.cli.bench.prompts import load_prompts
+from tandem.cluster.cli.bench.report import chip_name
+from tandem.cluster.cli.bench.timing import Contender, Prompt, Timing, by_task, run, summarize, timed
+from tandem.cluster.client.options import conversation
+from tandem.workers.checkpoint.hub import fetch
+from tandem.workers.checkpoint.model_info import ModelInfo
 from tandem.workers.config import DEFAULT_DRAFT, DEFAULT_MODEL
-from tandem.workers.hub import fetch
 from tandem.workers.models.machine import usable_cores
 
 PROMPT_COUNT, PREFILL_TOKENS = 24, 700
@@ -145,7 +145,7 @@ class Comparison:
         self.record("JSON under a schema", decode_rate, *self.against_llama(STRUCTURED, self.ours, settings))
 
     def prefill(self) -> None:
-        tokenizer = ModelCard.load(DEFAULT_MODEL).tokenizer
+        tokenizer = ModelInfo.load(DEFAULT_MODEL).tokenizer
         text = tokenizer.encode(" ".join(text_of(prompt) for prompt in self.prompts if not is_short(prompt)))
         prompts = []
         for number in range(2):  # a system message of its own keeps each out of every cache
@@ -184,7 +184,7 @@ class Comparison:
         self.record("decode, int8", decode_rate, *timings)
 
     def transformers(self) -> None:
-        from tandem.cluster.bench_transformers import Transformers
+        from tandem.cluster.cli.bench.transformers_peer import Transformers
 
         peer = Transformers(DEFAULT_MODEL, 40, self.threads)
         self.results["peer"]["transformers"] = peer.trials

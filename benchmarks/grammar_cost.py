@@ -14,14 +14,14 @@ from typing import Any
 
 import torch
 
-from tandem.workers.card import ModelCard
+from tandem.workers.checkpoint.model_info import ModelInfo
 from tandem.workers.config import DEFAULT_DRAFT
-from tandem.workers.processors import forcing, grammars
 from tandem.workers.processors.base import Tokens
+from tandem.workers.processors.builder import ChainBuilder
 from tandem.workers.processors.chain import process
-from tandem.workers.processors.guided import Guided
+from tandem.workers.processors.grammar import compiler, jump_forward
+from tandem.workers.processors.grammar.guided import Guided
 from tandem.workers.processors.registry import Registry
-from tandem.workers.processors.rules import Rules
 from tandem.workers.request import Request
 
 ROUNDS = 20
@@ -47,7 +47,7 @@ CONSTRAINTS: dict[str, tuple[dict[str, Any], str]] = {
 
 
 def _forget() -> None:
-    for cached in (grammars.compiled, grammars.compiled_for_bytes, forcing._settled):
+    for cached in (compiler.compiled, compiler.compiled_for_bytes, jump_forward._settled):
         cached.cache_clear()
 
 
@@ -57,14 +57,14 @@ def timed(call: Callable[[], object]) -> float:
     return time.perf_counter() - start
 
 
-def constraint_cost(rules: Rules, fields: dict[str, Any], answer: str) -> list[float]:
+def constraint_cost(rules: ChainBuilder, fields: dict[str, Any], answer: str) -> list[float]:
     """Median seconds of: a compile, the check, a new mask, a known one, one with its use on a row, a fork."""
     request = Request(prompt_token_ids=(0,), **fields)
-    ids = tuple(rules.card.tokenizer.encode(answer, add_special_tokens=False))
+    ids = tuple(rules.model_info.tokenizer.encode(answer, add_special_tokens=False))
     histories = [Tokens((0,), ids[:position]) for position in range(len(ids) + 1)]
     compiles, checks, masks, known, rows, forks = [], [], [], [], [], []
     for _ in range(ROUNDS):
-        grammars.vet.cache_clear()
+        compiler.vet.cache_clear()
         _forget()
         checks.append(timed(partial(rules.check, request)))
         _forget()
@@ -75,16 +75,16 @@ def constraint_cost(rules: Rules, fields: dict[str, Any], answer: str) -> list[f
             times += [timed(partial(guided.mask, tokens)) for tokens in histories]
         chain = rules.build(request)
         for tokens in histories:
-            rows.append(timed(partial(process, [chain], [tokens], torch.zeros(1, rules.card.vocab_size))))
+            rows.append(timed(partial(process, [chain], [tokens], torch.zeros(1, rules.model_info.vocab_size))))
             forks.append(timed(chain.fork))
     return [statistics.median(times) for times in (compiles, checks, masks, known, rows, forks)]
 
 
-def penalty_cost(rules: Rules, rows: int, length: int) -> float:
+def penalty_cost(rules: ChainBuilder, rows: int, length: int) -> float:
     """Median seconds of one call of the frequency penalty."""
     chains = [rules.build(Request(prompt_token_ids=(0,), frequency_penalty=0.5)) for _ in range(rows)]
     tokens = [Tokens((0,), tuple(torch.randint(2000, (length,)).tolist())) for _ in range(rows)]
-    logits = torch.zeros(rows, rules.card.vocab_size)
+    logits = torch.zeros(rows, rules.model_info.vocab_size)
     return statistics.median(timed(partial(process, chains, tokens, logits)) for _ in range(10 * ROUNDS))
 
 
@@ -93,7 +93,7 @@ def main() -> None:
     parser.add_argument("--model", default=DEFAULT_DRAFT, help="whose tokenizer to use")
     torch.set_num_threads(1)
     torch.manual_seed(0)
-    rules = Rules(ModelCard.load(parser.parse_args().model), Registry())
+    rules = ChainBuilder(ModelInfo.load(parser.parse_args().model), Registry())
     print(f"once per process: {timed(rules.warm) * 1e3:.0f} ms\n")
     print("| constraint | compile | gateway's check | first mask | later mask | applied to a row | fork |")
     print("| --- " * 7 + "|")

@@ -13,16 +13,16 @@ from collections.abc import Callable
 
 import numpy as np
 
-from tandem.workers.capacity import STEP_TOKENS
 from tandem.workers.config import DEFAULT_MODEL, EngineConfig
+from tandem.workers.engine.capacity import STEP_TOKENS
 from tandem.workers.models.base import BLOCK_SIZE, Batch, Span
-from tandem.workers.models.cpu.chip import host
-from tandem.workers.models.cpu.emit import Function, Value, Variable
-from tandem.workers.models.cpu.fused import FusedLlama
-from tandem.workers.models.cpu.jit import Floats, Int, Kernel
-from tandem.workers.models.cpu.memory import round_up, zeros
-from tandem.workers.models.cpu.program import Program
-from tandem.workers.models.cpu.team import team_of
+from tandem.workers.models.cpu.jit.chip import host
+from tandem.workers.models.cpu.jit.emit import Function, Value, Variable
+from tandem.workers.models.cpu.jit.kernel import Floats, Int, Kernel
+from tandem.workers.models.cpu.jit.memory import round_up, zeros
+from tandem.workers.models.cpu.jit.program import Program
+from tandem.workers.models.cpu.jit.thread_pool import thread_pool_of
+from tandem.workers.models.cpu.ops import FusedLlama
 from tandem.workers.models.load import load_model
 from tandem.workers.models.machine import usable_cores
 
@@ -70,7 +70,7 @@ class Limits:
         return times[: len(works)], self.data.nbytes / min(times[len(works) : -1]), operations / times[-1]
 
     def _probe(self, kernel: Kernel, *variant: int, **arguments: int | np.ndarray) -> Callable[[], None]:
-        program, out = Program(host(), team_of(self.threads)), zeros(PROBE_UNITS * CHAINS * 16, np.float32)
+        program, out = Program(host(), thread_pool_of(self.threads)), zeros(PROBE_UNITS * CHAINS * 16, np.float32)
         program.add(kernel, *variant, units=PROBE_UNITS, out=out, **arguments)
         return lambda: program.run({}, work=PROBE_BYTES)
 

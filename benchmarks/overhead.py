@@ -12,7 +12,7 @@ import torch
 
 from tandem.workers.config import DEFAULT_MODEL, EngineConfig
 from tandem.workers.engine import SpeculativeEngine
-from tandem.workers.intake import Intake
+from tandem.workers.frontend.preprocessor import Preprocessor
 from tandem.workers.models.base import Batch
 from tandem.workers.request import Request
 
@@ -41,11 +41,13 @@ class StandIn:
         return logits
 
 
-def step_seconds(intake: Intake, config: EngineConfig, sequences: int, fields: dict[str, float]) -> float:
-    model, engine, times = StandIn(intake.card.vocab_size), SpeculativeEngine(), []
-    engine.assemble(config, intake, model, model)
+def step_seconds(preprocessor: Preprocessor, config: EngineConfig, sequences: int, fields: dict[str, float]) -> float:
+    model, engine, times = StandIn(preprocessor.model_info.vocab_size), SpeculativeEngine(), []
+    engine.assemble(config, preprocessor, model, model)
     for index in range(sequences):
-        engine.add(intake.prepare(Request.parse({"prompt_token_ids": [index] * 200, "ignore_eos": True, **fields})))
+        engine.add(
+            preprocessor.prepare(Request.parse({"prompt_token_ids": [index] * 200, "ignore_eos": True, **fields}))
+        )
     for _ in range(9):
         start, model.seconds = time.perf_counter(), 0.0
         engine.step()
@@ -56,10 +58,14 @@ def step_seconds(intake: Intake, config: EngineConfig, sequences: int, fields: d
 def main() -> None:
     torch.set_num_threads(1)
     config = EngineConfig(model=DEFAULT_MODEL, max_context=1024, step_tokens=2**16)
-    intake = Intake.load(config)
+    preprocessor = Preprocessor.load(config)
     print(f"{'microseconds a sequence, at':28}", *(f"{size:6}" for size in BATCHES))
     for kind, fields in KINDS.items():
-        print(f"{kind:28}", *(f"{1e6 * step_seconds(intake, config, n, fields) / n:6.0f}" for n in BATCHES), flush=True)
+        print(
+            f"{kind:28}",
+            *(f"{1e6 * step_seconds(preprocessor, config, n, fields) / n:6.0f}" for n in BATCHES),
+            flush=True,
+        )
 
 
 if __name__ == "__main__":

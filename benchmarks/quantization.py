@@ -15,8 +15,8 @@ from pathlib import Path
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from tandem.workers.checkpoint.hub import fetch
 from tandem.workers.config import DEFAULT_MODEL, EngineConfig
-from tandem.workers.hub import fetch
 from tandem.workers.models.base import BLOCK_SIZE, Batch, Model, Span
 from tandem.workers.models.load import load_model
 from tandem.workers.models.machine import usable_cores

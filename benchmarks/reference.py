@@ -14,11 +14,11 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import tandem
-from tandem.cluster.bench import Prompt
-from tandem.cluster.bench_prompts import load_prompts
+from benchmarks.support.server import Server
+from tandem.cluster.cli.bench.prompts import load_prompts
+from tandem.cluster.cli.bench.timing import Prompt
+from tandem.workers.checkpoint.hub import fetch
 from tandem.workers.config import DEFAULT_DRAFT
-from tandem.workers.hub import fetch
-from tests.cluster.servers import Server
 
 TIE = 1e-4
 

@@ -17,11 +17,11 @@ from pathlib import Path
 import grpc
 import psutil
 
+from benchmarks.support import free_engine
+from benchmarks.support.server import Server
 from tandem.cluster import wire
 from tandem.protos import inference_pb2 as pb
 from tandem.protos.inference_pb2_grpc import InferenceStub
-from tests.cluster import free_engine
-from tests.cluster.servers import Server
 
 STREAMS = 1000
 REQUESTS = 20_000
@@ -156,7 +156,7 @@ async def run(server: Server, names: list[str]) -> None:
 
 
 def main() -> None:
-    from tandem.workers.tiny import write_tiny_model
+    from tandem.testing.tiny_model import write_tiny_model
 
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("measures", nargs="*", metavar="MEASURE", help=f"Any of {', '.join(MEASURES)}. Default: all.")

@@ -8,21 +8,21 @@ from collections.abc import Callable
 from typing import Any
 from unittest.mock import patch
 
-from benchmarks.workloads import STRUCTURED, asking
-from tandem.cluster.bench import Prompt
-from tandem.cluster.bench_prompts import load_prompts
-from tandem.cluster.client_options import build_request
-from tandem.workers import sampler
+from benchmarks.comparison.workloads import STRUCTURED, asking
+from tandem.cluster.cli.bench.prompts import load_prompts
+from tandem.cluster.cli.bench.timing import Prompt
+from tandem.cluster.client.options import build_request
 from tandem.workers.config import EngineConfig
 from tandem.workers.engine import SpeculativeEngine
 from tandem.workers.processors.chain import Chain
 from tandem.workers.protocol import Failed, Finished, Origin, Piece
+from tandem.workers.sampling import sampler
 
 PENALTIES = {"repetition_penalty": 1.3, "frequency_penalty": 0.5, "presence_penalty": 0.3}
 
 
 def answer(engine: SpeculativeEngine, prompt: Prompt, after_first: Callable[[], None] = lambda: None) -> list[Piece]:
-    engine.add(engine.intake.prepare(build_request(prompt.input, prompt.options)))
+    engine.add(engine.preprocessor.prepare(build_request(prompt.input, prompt.options)))
     pieces: list[Any] = []
     while not pieces:
         pieces += engine.step()

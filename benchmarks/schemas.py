@@ -16,21 +16,21 @@ from typing import Any
 
 import torch
 
-from tandem.workers.card import ModelCard
+from tandem.workers.checkpoint.model_info import ModelInfo
 from tandem.workers.config import DEFAULT_DRAFT
 from tandem.workers.errors import InvalidRequest
 from tandem.workers.processors.base import Tokens
+from tandem.workers.processors.builder import ChainBuilder
 from tandem.workers.processors.chain import process
 from tandem.workers.processors.registry import Registry
-from tandem.workers.processors.rules import Rules
 from tandem.workers.request import Request
 
 
-def admits(rules: Rules, request: Request, instance: Any) -> bool:
-    card, chain = rules.card, rules.build(request)
+def admits(rules: ChainBuilder, request: Request, instance: Any) -> bool:
+    model_info, chain = rules.model_info, rules.build(request)
     text = json.dumps(instance, ensure_ascii=False)
-    ids = (*card.tokenizer.encode(text, add_special_tokens=False), card.end_token_ids[0])
-    logits = torch.empty(1, card.vocab_size)
+    ids = (*model_info.tokenizer.encode(text, add_special_tokens=False), model_info.end_token_ids[0])
+    logits = torch.empty(1, model_info.vocab_size)
     for position, token_id in enumerate(ids):
         # Only the instance's own token is on offer, so forced text may be spelled as the instance spells it.
         logits.fill_(-torch.inf)[0, token_id] = 0
@@ -66,7 +66,7 @@ def main() -> int:
     parser.add_argument("--model", default=DEFAULT_DRAFT, help="whose tokenizer to use")
     arguments = parser.parse_args()
     torch.set_num_threads(1)
-    rules = Rules(ModelCard.load(arguments.model), Registry())
+    rules = ChainBuilder(ModelInfo.load(arguments.model), Registry())
     rules.warm()
     cases = [json.loads(line) for line in arguments.path.read_text(encoding="utf-8").split("\n") if line]
     as_written = complete = refused = invalid = admitted = 0

@@ -1,1 +1,1 @@
-"""Many engines: worker actors, the router, the gateway and its doors."""
+"""Serving on Ray: the APIs, the gateway, the router and the worker actors, with the clients and the command line."""

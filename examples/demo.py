@@ -14,9 +14,9 @@ from contextlib import contextmanager
 from typing import Any
 
 import tandem
-from tandem.cluster.cli_screen import show
+from tandem.cluster.cli.terminal import show
+from tandem.workers.checkpoint.hub import fetch
 from tandem.workers.config import DEFAULT_DRAFT, DEFAULT_MODEL
-from tandem.workers.hub import fetch
 
 CITY = {
     "type": "object",

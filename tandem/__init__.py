@@ -7,9 +7,10 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from tandem.cluster.client import AsyncClient, Client
-    from tandem.cluster.client_options import Options
-    from tandem.cluster.client_results import (
+    from tandem.cluster.client.llm import LLM
+    from tandem.cluster.client.options import Options
+    from tandem.cluster.client.remote import AsyncClient, Client
+    from tandem.cluster.client.results import (
         AsyncStream,
         Choice,
         Completion,
@@ -18,7 +19,6 @@ if TYPE_CHECKING:
         Stream,
         Usage,
     )
-    from tandem.cluster.llm import LLM
     from tandem.workers.config import EngineConfig
     from tandem.workers.errors import (
         DeadlineExceeded,
@@ -90,10 +90,10 @@ __all__ = [
 ]
 
 _HOMES = {
-    "cluster.client": "AsyncClient Client",
-    "cluster.client_options": "Options",
-    "cluster.client_results": "AsyncStream Choice Completion ParseError ProcessorInfo Stream Usage",
-    "cluster.llm": "LLM",
+    "cluster.client.remote": "AsyncClient Client",
+    "cluster.client.options": "Options",
+    "cluster.client.results": "AsyncStream Choice Completion ParseError ProcessorInfo Stream Usage",
+    "cluster.client.llm": "LLM",
     "workers.config": "EngineConfig",
     "workers.errors": "DeadlineExceeded InvalidRequest Overloaded ProcessorError RequestError StartupError "
     "TandemError Unauthenticated Unavailable Unimplemented",

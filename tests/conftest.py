@@ -1,5 +1,6 @@
 import os
 
+import numpy as np
 import pytest
 from hypothesis import HealthCheck, settings
 
@@ -10,16 +11,25 @@ os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
 os.environ["CUDA_VISIBLE_DEVICES"] = ""
 os.environ["TRITON_INTERPRET"] = "1"
 
+pytest_plugins = ["tests.servers"]
+
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
 
 
+@pytest.fixture
+def quiet_interpreter():
+    """Triton's interpreter computes masked lanes with numpy, which warns of what a GPU ignores."""
+    with np.errstate(all="ignore"):
+        yield
+
+
 @pytest.fixture(scope="session")
 def tiny_model(tmp_path_factory):
     """The folder of a two-layer random Llama, with a byte-level tokenizer and a chat template."""
-    from tandem.workers.tiny import write_tiny_model
+    from tandem.testing.tiny_model import write_tiny_model
 
     return str(write_tiny_model(tmp_path_factory.mktemp("tiny-model")))
 
@@ -27,6 +37,6 @@ def tiny_model(tmp_path_factory):
 @pytest.fixture(scope="session")
 def tiny_draft(tmp_path_factory):
     """A blurred copy of `tiny_model`, which agrees with it on some tokens and not on others."""
-    from tandem.workers.tiny import write_tiny_model
+    from tandem.testing.tiny_model import write_tiny_model
 
     return str(write_tiny_model(tmp_path_factory.mktemp("tiny-draft"), blur=0.1))

@@ -1,1 +1,1 @@
-"""One engine, with no network: schedule, draft, score, verify, commit."""
+"""One engine, with no network. The modules at this level are the contracts, which every package may import."""

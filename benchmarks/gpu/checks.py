@@ -16,15 +16,15 @@ from transformers import PreTrainedModel
 from benchmarks.gpu.plans import Plan
 from benchmarks.gpu.reference import exact_logits_at, logits_at
 from benchmarks.gpu.timings import sampling_row
-from tandem.workers import noise
-from tandem.workers.blocks import blocks_for
 from tandem.workers.engine import SpeculativeEngine
 from tandem.workers.models.base import Batch, Model, Span
 from tandem.workers.processors.base import Tokens
 from tandem.workers.processors.chain import process
 from tandem.workers.protocol import Failed, Finished, Origin, Piece
 from tandem.workers.request import Request
-from tandem.workers.sampler import Row
+from tandem.workers.sampling import noise
+from tandem.workers.sampling.sampler import Row
+from tandem.workers.scheduling.blocks import blocks_for
 
 LIMITS = ({"top_p": 0.9}, {"min_p": 0.05}, {"top_k": 200, "top_p": 0.9})  # draws are made under the last
 RULES: tuple[dict[str, Any], ...] = (
@@ -131,7 +131,9 @@ def check_engine(engine: SpeculativeEngine, plan: Plan) -> Check:
     rules = {"regex": f"[xz]{{{2 * count}}}", "frequency_penalty": 0.1, "logprobs": 1, "draft_tokens": 2}
     pieces: dict[str, list[Piece]] = {}
     for fields in ({"temperature": 2}, {"temperature": 2, "seed": 1}):
-        job = engine.intake.prepare(Request.parse({"prompt_token_ids": prompt, "max_tokens": count, **rules, **fields}))
+        job = engine.preprocessor.prepare(
+            Request.parse({"prompt_token_ids": prompt, "max_tokens": count, **rules, **fields})
+        )
         engine.add(job)
         pieces[job.id] = []
     while not all(some and isinstance(some[-1], Finished) for some in pieces.values()):

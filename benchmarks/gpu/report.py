@@ -11,16 +11,16 @@ from benchmarks.gpu.checks import Check, Logits, check_engine, check_processors,
 from benchmarks.gpu.plans import Plan
 from benchmarks.gpu.reference import HandedOver, generate_seconds, random_model
 from benchmarks.gpu.timings import GREEDY, SAMPLED, pass_seconds, sampler_seconds, step_seconds
-from tandem.workers.card import ModelCard
+from tandem.testing.tiny_model import tiny_tokenizer
+from tandem.workers.checkpoint.model_info import ModelInfo
 from tandem.workers.config import NO_DRAFT, EngineConfig
 from tandem.workers.engine import SpeculativeEngine
-from tandem.workers.intake import Intake
+from tandem.workers.frontend.preprocessor import Preprocessor
+from tandem.workers.models.architectures.llama import Llama
 from tandem.workers.models.cuda.backend import GpuBackend
-from tandem.workers.models.cuda.fused import GpuLlama
-from tandem.workers.models.llama import Llama
-from tandem.workers.models.stock import StockModel
+from tandem.workers.models.cuda.ops import GpuLlama
+from tandem.workers.models.transformers_model import TransformersModel
 from tandem.workers.processors.registry import Registry
-from tandem.workers.tiny import tiny_tokenizer
 
 ACCEPTANCES = (0.6, 0.8)
 LEAST_BANDWIDTH, LEAST_GAIN, MOST_VERIFYING = 0.70, 2.0, 1.15
@@ -91,7 +91,7 @@ def _build(plan: Plan, device: torch.device) -> tuple[GpuLlama, GpuLlama, dict[i
 
     module = random_model(plan.draft, plan.dtype, device)
     logits = Logits(module, plan)
-    stock = StockModel("draft", module, GpuBackend(device, plan.dtype), plan.max_context)
+    stock = TransformersModel("draft", module, GpuBackend(device, plan.dtype), plan.max_context)
     checks.append(show(logits.check("draft in transformers' own class", stock)))
     draft = take_over(module)
     checks.append(show(logits.check("draft", draft)))
@@ -105,9 +105,9 @@ def _build(plan: Plan, device: torch.device) -> tuple[GpuLlama, GpuLlama, dict[i
 def _assemble(plan: Plan, target: GpuLlama, draft: GpuLlama) -> SpeculativeEngine:
     # Without n-grams, so that every proposal costs a pass of the draft.
     config = EngineConfig(model="random", draft=NO_DRAFT, kv_cache_tokens=plan.kv_cache_tokens)
-    card = ModelCard("random", tiny_tokenizer(), target.vocab_size, plan.max_context, (0,))
+    model_info = ModelInfo("random", tiny_tokenizer(), target.vocab_size, plan.max_context, (0,))
     engine = SpeculativeEngine()
-    engine.assemble(config, Intake(card, Registry(), plan.max_context), target, draft, seed=0, as_gpu=True)
+    engine.assemble(config, Preprocessor(model_info, Registry(), plan.max_context), target, draft, seed=0, as_gpu=True)
     return engine
 
 

@@ -9,14 +9,14 @@ from typing import Any
 import torch
 
 from benchmarks.gpu.plans import Plan
-from tandem.workers.blocks import blocks_for
 from tandem.workers.engine import SpeculativeEngine
 from tandem.workers.models.base import Batch, Model, Span
 from tandem.workers.protocol import Failed
 from tandem.workers.request import Request
-from tandem.workers.sampler import Row
-from tandem.workers.sequence import Sequence
-from tandem.workers.slot import Slot
+from tandem.workers.sampling.sampler import Row
+from tandem.workers.scheduling.blocks import blocks_for
+from tandem.workers.scheduling.sequence import Sequence
+from tandem.workers.speculation.batch import Slot
 
 GREEDY, SAMPLED = {"temperature": 0}, {"temperature": 0.7, "top_p": 0.9}
 
@@ -36,7 +36,7 @@ def step_seconds(engine: SpeculativeEngine, streams: int, k: int, fields: dict[s
     for _ in range(streams):
         prompt = chance.choices(range(engine.target.vocab_size), k=plan.prompt_tokens)
         request = Request.parse({"prompt_token_ids": prompt, "draft_tokens": k, "ignore_eos": True, **fields})
-        jobs.append(engine.intake.prepare(request))
+        jobs.append(engine.preprocessor.prepare(request))
         engine.add(jobs[-1])
 
     def step() -> set[str]:
@@ -82,7 +82,7 @@ def sampler_seconds(engine: SpeculativeEngine, count: int, fields: dict[str, Any
 
 def sampling_row(engine: SpeculativeEngine, **fields: Any) -> Row:
     """The first token of a request with these fields."""
-    intake = engine.intake
-    job = intake.prepare(Request.parse({"prompt_token_ids": [0], **fields}))
-    sequence = Sequence(job, 0, intake.rules.build(job.request), intake.card)
+    preprocessor = engine.preprocessor
+    job = preprocessor.prepare(Request.parse({"prompt_token_ids": [0], **fields}))
+    sequence = Sequence(job, 0, preprocessor.chains.build(job.request), preprocessor.model_info)
     return Row(Slot(sequence, 1), 0, sequence.chain)

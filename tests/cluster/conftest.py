@@ -3,8 +3,8 @@ import shutil
 
 import pytest
 
-from tests.cluster import free_engine, plugins
-from tests.cluster.servers import Server
+from benchmarks.support import free_engine, plugins
+from benchmarks.support.server import Server
 
 
 @pytest.fixture(scope="session")

@@ -1,50 +1,43 @@
-"""Processors that the cluster's tests and the chaos benchmark name in their requests."""
-
-import time
+"""Processors that let a test decide what a real model says, and when it fails."""
 
 from pydantic import BaseModel
 
 from tandem import LogitsProcessor
 
 
-class Grudge(LogitsProcessor):
-    """Holds it against each token that was ever the favourite. Its state follows from logits, not from tokens."""
+class Say(LogitsProcessor):
+    """Push for one text and then the end, wherever the request's hard masks allow it."""
+
+    pure = True
 
     class Params(BaseModel):
-        weight: float = 0.5
-
-    def __init__(self, tokenizer, params):
-        super().__init__(tokenizer, params)
-        self.favourites = {}
+        text: str
 
     def __call__(self, tokens, logits):
-        favourite = int(logits.argmax())
-        for token_id, count in self.favourites.items():
-            logits[token_id] -= self.params.weight * count
-        self.favourites[favourite] = self.favourites.get(favourite, 0) + 1
-        if len(self.favourites) > 8:
-            del self.favourites[next(iter(self.favourites))]
+        said, text = self.tokenizer.decode(tokens.output), self.params.text
+        usual = tuple(self._ids(text))
+        if said == text:
+            logits[self.tokenizer.eos_token_id] = 2000
+        elif usual[: len(tokens.output)] == tokens.output:
+            logits[usual[len(tokens.output)]] = 2000
+        if text.startswith(said) and (rest := text[len(said) :]):
+            logits[self._ids(rest[0])[0]] += 500
+            logits[self._ids(rest)[0]] += 1000
         return logits
 
+    def _ids(self, text):
+        return self.tokenizer.encode(text, add_special_tokens=False)
 
-class Trouble(LogitsProcessor):
-    """Takes `seconds` over each token, and raises at token `fail_at`."""
+
+class FailAfter(LogitsProcessor):
+    """Raise once the answer has some tokens."""
+
+    pure = True
 
     class Params(BaseModel):
-        seconds: float = 0.0
-        fail_at: int = -1
-        forks: bool = True
+        tokens: int
 
     def __call__(self, tokens, logits):
-        time.sleep(self.params.seconds)
-        if len(tokens.output) == self.params.fail_at:
-            raise ValueError("asked for")
+        if len(tokens.output) >= self.params.tokens:
+            raise RuntimeError("as asked")
         return logits
-
-    def fork(self):
-        if not self.params.forks:
-            raise TypeError("asked for")
-        return super().fork()
-
-
-FLAGS = ("--plugin", f"grudge={__name__}:Grudge", "--plugin", f"trouble={__name__}:Trouble")

@@ -1,11 +1,11 @@
 import pytest
 
+from benchmarks.support import free_engine
+from benchmarks.support.free_engine import FreeEngine
 from tandem.cluster.engine_class import DEFAULT_ENGINE, Traits, load_engine_class
 from tandem.workers.errors import StartupError, Unimplemented
 from tandem.workers.protocol import Engine
 from tandem.workers.request import Request
-from tests.cluster import free_engine
-from tests.cluster.free_engine import FreeEngine
 
 HERE = "tests.cluster.test_engine_class"
 

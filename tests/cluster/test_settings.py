@@ -4,11 +4,11 @@ import re
 
 import pytest
 
-from tandem.cluster import cli_serve
+from benchmarks.support.server import ROOT
+from tandem.cluster.cli import serve as cli_serve
 from tandem.cluster.settings import Settings
 from tandem.workers import limits
 from tandem.workers.errors import StartupError
-from tests.cluster.servers import ROOT
 
 
 @pytest.fixture(autouse=True)

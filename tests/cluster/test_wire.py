@@ -40,7 +40,11 @@ def test_an_answer_crosses_the_wire_unchanged():
 
 @pytest.mark.parametrize(
     ("modules", "heavy"),
-    [("wire", "torch transformers ray"), ("router", "torch transformers grpc"), ("server", "torch ray grpc")],
+    [
+        ("wire", "torch transformers ray"),
+        ("router.actor", "torch transformers grpc"),
+        ("server.lifecycle", "torch ray grpc"),
+    ],
 )
 def test_a_module_that_must_stay_light_does(modules, heavy):
     """The server's must not import Ray either: Ray reads the settings that keep it private as it is imported."""

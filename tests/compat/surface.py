@@ -100,7 +100,7 @@ def _signature(title, function):
 
 
 def server_surface():
-    from tandem.cluster.http_door import make_app
+    from tandem.cluster.api.http_server import make_app
     from tandem.cluster.settings import Settings
     from tandem.workers.processors.registry import Registry
 

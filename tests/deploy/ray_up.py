@@ -18,7 +18,7 @@ import psutil
 import pytest
 import yaml
 
-from tandem.workers.tiny import write_tiny_model
+from tandem.testing.tiny_model import write_tiny_model
 from tests.deploy.caller import BOOST, Caller, Refused, token_ids
 from tests.deploy.hosts import PROJECT, Box, Host, Network, boxed, make_root, require_namespaces
 from tests.deploy.image import copy_checkout

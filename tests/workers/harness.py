@@ -6,10 +6,10 @@ from functools import cache
 import numpy as np
 import torch
 
-from tandem.workers.card import ModelCard
+from tandem.workers.checkpoint.model_info import ModelInfo
 from tandem.workers.config import EngineConfig
 from tandem.workers.engine import SpeculativeEngine
-from tandem.workers.intake import Intake, context_limit
+from tandem.workers.frontend.preprocessor import Preprocessor, context_limit
 from tandem.workers.models.base import BLOCK_SIZE
 from tandem.workers.models.load import load_model
 from tandem.workers.processors.registry import Registry
@@ -20,7 +20,7 @@ SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 COUNT = "1, 2, 3, 4, 5,"
 LOOP = "red fox red fox red fox red"
 
-load_card = cache(ModelCard.load)
+load_model_info = cache(ModelInfo.load)
 
 
 @dataclass
@@ -80,7 +80,7 @@ class Result:
 
 def submit(engine, fields):
     """Add a request, greedy unless it says otherwise."""
-    job = engine.intake.prepare(Request.parse({"temperature": 0, **fields}))
+    job = engine.preprocessor.prepare(Request.parse({"temperature": 0, **fields}))
     engine.add(job)
     return job, Result([Answer() for _ in range(job.request.n)])
 
@@ -119,12 +119,12 @@ def resumed(engine, other, after_steps, **fields):
     return result
 
 
-def assemble(card, target, draft, config, plugins=None, seed=0):
+def assemble(model_info, target, draft, config, plugins=None, seed=0):
     registry = Registry.load({})
     for name, cls in (plugins or {}).items():
         registry.add(name, cls)
     engine = SpeculativeEngine()
-    engine.assemble(config, Intake(card, registry, context_limit(card, config)), target, draft, seed)
+    engine.assemble(config, Preprocessor(model_info, registry, context_limit(model_info, config)), target, draft, seed)
     return engine
 
 
@@ -132,7 +132,7 @@ def make_engine(model, draft="none", plugins=None, *, exact_draft=False, **setti
     """With `exact_draft` the draft keeps its precision, so a target as its own draft is always right."""
     config = EngineConfig(model=model, draft=draft, **{"kv_cache_tokens": 4096, **settings})
     drafter = load_model(draft, config, draft=not exact_draft) if config.draft_model else None
-    return assemble(load_card(model), load_model(model, config), drafter, config, plugins)
+    return assemble(load_model_info(model), load_model(model, config), drafter, config, plugins)
 
 
 class TableModel:
@@ -164,7 +164,7 @@ class TableModel:
 
 
 @cache
-def letters_card(letters):
+def letters_model_info(letters):
     """Token 0 is the end, and each further token is one of `letters`."""
     from tokenizers import Tokenizer, decoders, models, pre_tokenizers
     from transformers import PreTrainedTokenizerFast
@@ -174,7 +174,7 @@ def letters_card(letters):
     backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     backend.decoder = decoders.ByteLevel()
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="<|end|>")
-    return ModelCard("letters", tokenizer, len(names), 256, (0,))
+    return ModelInfo("letters", tokenizer, len(names), 256, (0,))
 
 
 def table_engine(table, draft="none", plugins=None, letters="abc ", seed=0, **settings):
@@ -182,4 +182,4 @@ def table_engine(table, draft="none", plugins=None, letters="abc ", seed=0, **se
     named = isinstance(draft, str)
     config = EngineConfig(model="letters", draft=draft if named else "table", **settings)
     drafter = None if named else TableModel(draft) if isinstance(draft, np.ndarray) else draft
-    return assemble(letters_card(letters), TableModel(table), drafter, config, plugins, seed)
+    return assemble(letters_model_info(letters), TableModel(table), drafter, config, plugins, seed)

@@ -7,15 +7,15 @@ from typing import TYPE_CHECKING
 
 import torch
 
+from tandem.workers.checkpoint.hub import fetch
+from tandem.workers.checkpoint.weights import Weights
 from tandem.workers.config import EngineConfig
 from tandem.workers.errors import StartupError, quote
-from tandem.workers.hub import fetch
+from tandem.workers.models.architectures.llama import Llama
 from tandem.workers.models.base import Model
 from tandem.workers.models.cuda.load import load_on_gpu, wants_gpu
-from tandem.workers.models.llama import Llama
 from tandem.workers.models.machine import free_ram, usable_cores
 from tandem.workers.models.support import context_of, read_config
-from tandem.workers.models.weights import Weights
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig
@@ -47,18 +47,18 @@ def _check_room(name: str, needed: int) -> None:
 def _load_on_cpu(
     folder: Path, architecture: PreTrainedConfig, weights: Weights, max_context: int, threads: int, int8: bool
 ) -> Model:
-    from tandem.workers.models.cpu.chip import host
-    from tandem.workers.models.cpu.fused import FusedLlama
+    from tandem.workers.models.cpu.jit.chip import host
+    from tandem.workers.models.cpu.jit.thread_pool import thread_pool_of
     from tandem.workers.models.cpu.matrix import Packer
-    from tandem.workers.models.cpu.team import team_of
+    from tandem.workers.models.cpu.ops import FusedLlama
 
     torch.set_num_threads(1)  # the kernels have the cores; torch's idle threads would spin against theirs
-    packer = Packer(host(), team_of(threads), int8=int8)
+    packer = Packer(host(), thread_pool_of(threads), int8=int8)
     if llama := Llama.read(architecture):
         return FusedLlama(llama, weights, packer, max_context)
     # Imported late: transformers' modelling code takes seconds.
     from tandem.workers.models.cpu.backend import CpuBackend
-    from tandem.workers.models.stock import StockModel, load_module
+    from tandem.workers.models.transformers_model import TransformersModel, load_module
 
     module = load_module(weights.name, folder, architecture, weights.dtype)
-    return StockModel(weights.name, module, CpuBackend(module, packer), max_context)
+    return TransformersModel(weights.name, module, CpuBackend(module, packer), max_context)

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from tandem.workers.card import CONTEXT_KEYS, FALLBACK_CONTEXT
+from tandem.workers.checkpoint.model_info import CONTEXT_KEYS, FALLBACK_CONTEXT
 from tandem.workers.errors import StartupError, quote
 from tandem.workers.models.base import BLOCK_SIZE, Batch
 

@@ -1,1 +1,1 @@
-"""Rules on logits: the base class, the registry and the built-in processors."""
+"""Logits processors: the base class, the registry, and the chain that runs them."""

@@ -11,9 +11,9 @@ from torch import Tensor
 
 from tandem.workers.errors import InvalidRequest, ProcessorError, RequestError
 from tandem.workers.processors.base import LogitsProcessor, Tokens
-from tandem.workers.processors.builtin import Builtin, Stage
+from tandem.workers.processors.builtin.base import Builtin, Stage
 from tandem.workers.processors.faults import blame, describe
-from tandem.workers.processors.guided import Guided
+from tandem.workers.processors.grammar.guided import Guided
 
 CERTAIN = 1e6  # how far a logit of +inf is put above all others: decisive at any temperature, and still finite
 

@@ -15,9 +15,9 @@ from outlines_core.json_schema import build_regex_from_schema
 from pydantic import BaseModel, Field
 from torch import Tensor
 
+from tandem.workers.checkpoint.token_bytes import TokenBytes
 from tandem.workers.errors import InvalidRequest
 from tandem.workers.processors.base import LogitsProcessor, Tokens
-from tandem.workers.spelling import Spelling
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -88,7 +88,7 @@ def _index(tokenizer: PreTrainedTokenizerBase, regex: str) -> Index:
 
 @lru_cache(maxsize=2)
 def _vocabulary(tokenizer: PreTrainedTokenizerBase) -> Vocabulary:
-    spelling = Spelling(tokenizer, len(tokenizer))
+    spelling = TokenBytes(tokenizer, len(tokenizer))
     ids: dict[Any, list[int]] = {}
     for token_id in range(len(tokenizer)):
         if token_id != tokenizer.eos_token_id and (text := spelling.text(token_id)):

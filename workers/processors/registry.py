@@ -16,15 +16,15 @@ from pydantic import BaseModel
 
 from tandem.workers.errors import InvalidRequest, StartupError, quote
 from tandem.workers.processors.adapters import from_vllm
-from tandem.workers.processors.bad_words import BadWords
 from tandem.workers.processors.base import LogitsProcessor
-from tandem.workers.processors.bias import LogitBias
-from tandem.workers.processors.builtin import Builtin
+from tandem.workers.processors.builtin.bad_words import BadWords
+from tandem.workers.processors.builtin.base import Builtin
+from tandem.workers.processors.builtin.bias import LogitBias
+from tandem.workers.processors.builtin.masks import AllowedTokenIds, MinTokens
+from tandem.workers.processors.builtin.penalties import FrequencyPenalty, PresencePenalty, RepetitionPenalty
+from tandem.workers.processors.builtin.repeats import Dry, NoRepeatNgram
 from tandem.workers.processors.faults import describe
-from tandem.workers.processors.guided import AllowedTexts, Grammar, JsonSchema, Regex
-from tandem.workers.processors.masks import AllowedTokenIds, MinTokens
-from tandem.workers.processors.penalties import FrequencyPenalty, PresencePenalty, RepetitionPenalty
-from tandem.workers.processors.repeats import Dry, NoRepeatNgram
+from tandem.workers.processors.grammar.guided import AllowedTexts, Grammar, JsonSchema, Regex
 
 GROUP = "tandem.logits_processors"
 BUILT_INS: dict[str, type[Builtin]] = {

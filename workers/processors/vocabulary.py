@@ -8,7 +8,7 @@ import numpy as np
 from llguidance import LLTokenizer
 from numpy.typing import NDArray
 
-from tandem.workers.card import ModelCard
+from tandem.workers.checkpoint.model_info import ModelInfo
 
 _SPECIAL = b"\xff"  # llguidance's mark of a token that is no text; no UTF-8 holds this byte
 _LEAD_IN = "\x02"  # takes the space that SentencePiece puts before a text, and merges with nothing
@@ -19,20 +19,20 @@ _SLICES = [*LLTokenizer.general_slices(), "[a-z]+", "[a-zA-Z0-9]+"]
 class Vocabulary:
     """Each table is built on first use. Safe to share between threads."""
 
-    def __init__(self, card: ModelCard) -> None:
-        self.card = card
-        self.size = card.vocab_size
+    def __init__(self, model_info: ModelInfo) -> None:
+        self.model_info = model_info
+        self.size = model_info.vocab_size
 
     def encode(self, text: str) -> list[int]:
         """The tokenizer's own ids for `text` at the start of a document."""
-        return list(self.card.tokenizer.backend_tokenizer.encode(text, add_special_tokens=False).ids)
+        return list(self.model_info.tokenizer.backend_tokenizer.encode(text, add_special_tokens=False).ids)
 
     def usual_spelling(self, text: str) -> list[int] | None:
         """The tokenizer's ids for `text` in the middle of a document, if they spell exactly that text."""
         wanted = text.encode()
         for lead_in in ("", _LEAD_IN):
             ids = self.encode(lead_in + text)
-            pieces = [self.card.spelling.text(i) if i < self.size else b"" for i in ids]
+            pieces = [self.model_info.token_bytes.text(i) if i < self.size else b"" for i in ids]
             start, surplus = 0, sum(map(len, pieces)) - len(wanted)
             while lead_in and start < len(ids) and (surplus > 0 or not pieces[start]):
                 surplus -= len(pieces[start])
@@ -84,8 +84,10 @@ class Vocabulary:
 
     @cached_property
     def _texts(self) -> list[bytes]:
-        ends = set(self.card.end_token_ids)
-        texts = (b"" if token_id in ends else self.card.spelling.text(token_id) for token_id in range(self.size))
+        ends = set(self.model_info.end_token_ids)
+        texts = (
+            b"" if token_id in ends else self.model_info.token_bytes.text(token_id) for token_id in range(self.size)
+        )
         return [b"" if text.startswith(_SPECIAL) else text for text in texts]
 
     @cached_property
@@ -126,5 +128,5 @@ class _GrammarTokens:
 
 
 @lru_cache(maxsize=4)
-def vocabulary_of(card: ModelCard) -> Vocabulary:
-    return Vocabulary(card)
+def vocabulary_of(model_info: ModelInfo) -> Vocabulary:
+    return Vocabulary(model_info)

@@ -2,7 +2,7 @@ from functools import cache
 
 import pytest
 
-from tandem.workers.models.cpu import program
+from tandem.workers.models.cpu.jit import program
 from tests.workers.models import zoo
 
 

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tandem.workers.models.base import BLOCK_SIZE, Batch, Span
-from tandem.workers.models.cpu.linear import BAND_ROWS
+from tandem.workers.models.cpu.kernels.linear import BAND_ROWS
 from tests.workers.models import zoo
 
 LENGTHS = (70, 33, 5)

@@ -11,7 +11,7 @@ from tandem.workers.config import EngineConfig
 from tandem.workers.errors import StartupError
 from tandem.workers.models import load
 from tandem.workers.models.base import Batch, Span
-from tandem.workers.models.cpu.fused import FusedLlama
+from tandem.workers.models.cpu.ops import FusedLlama
 from tandem.workers.models.load import load_model
 from tests.workers.models import zoo
 

@@ -4,8 +4,8 @@ import pytest
 import torch
 from transformers import AutoTokenizer
 
+from tandem.workers.checkpoint.hub import fetch
 from tandem.workers.config import DEFAULT_DRAFT, EngineConfig
-from tandem.workers.hub import fetch
 from tandem.workers.models.load import load_model
 from tests.workers.models import zoo
 

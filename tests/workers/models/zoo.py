@@ -5,16 +5,16 @@ from dataclasses import replace
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
+from tandem.workers.checkpoint.weights import Weights
+from tandem.workers.models.architectures.llama import Llama
 from tandem.workers.models.base import BLOCK_SIZE, Batch, Span
 from tandem.workers.models.cpu.backend import CpuBackend
-from tandem.workers.models.cpu.chip import host
-from tandem.workers.models.cpu.fused import FusedLlama
+from tandem.workers.models.cpu.jit.chip import host
+from tandem.workers.models.cpu.jit.thread_pool import thread_pool_of
 from tandem.workers.models.cpu.matrix import Packer
-from tandem.workers.models.cpu.team import team_of
-from tandem.workers.models.llama import Llama
-from tandem.workers.models.stock import StockModel, load_module
+from tandem.workers.models.cpu.ops import FusedLlama
 from tandem.workers.models.support import read_config
-from tandem.workers.models.weights import Weights
+from tandem.workers.models.transformers_model import TransformersModel, load_module
 
 VOCAB, CONTEXT = 211, 512
 # No size is a multiple of a vector, a panel or a group.
@@ -84,11 +84,11 @@ def own_logits(folder, tokens):
 def load(folder, path, *, threads=1, int8=False, **chip):
     """A model on the path that is named, whichever load_model would choose."""
     config, weights = read_config("tiny", folder), Weights("tiny", folder)
-    packer = Packer(replace(host(), **chip), team_of(threads), int8=int8)
+    packer = Packer(replace(host(), **chip), thread_pool_of(threads), int8=int8)
     if path == "fused":
         return FusedLlama(Llama.read(config), weights, packer, CONTEXT)
     module = load_module("tiny", folder, config, weights.dtype)
-    return StockModel("tiny", module, CpuBackend(module, packer), CONTEXT)
+    return TransformersModel("tiny", module, CpuBackend(module, packer), CONTEXT)
 
 
 def some_tokens(count, seed=0):

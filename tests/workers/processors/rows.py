@@ -5,13 +5,13 @@ from functools import cache
 
 import torch
 
-from tandem.workers.card import ModelCard
+from tandem.testing.tiny_model import CORPUS, tiny_tokenizer
+from tandem.workers.checkpoint.model_info import ModelInfo
 from tandem.workers.processors.base import Tokens
+from tandem.workers.processors.builder import ChainBuilder
 from tandem.workers.processors.chain import process
 from tandem.workers.processors.registry import Registry
-from tandem.workers.processors.rules import Rules
 from tandem.workers.request import Request
-from tandem.workers.tiny import CORPUS, tiny_tokenizer
 
 END, SECOND_END = 0, 1
 
@@ -20,7 +20,7 @@ END, SECOND_END = 0, 1
 def byte_level():
     """Two end tokens, and logits that are padded past the tokenizer's last id."""
     tokenizer = tiny_tokenizer()
-    return ModelCard("byte-level", tokenizer, len(tokenizer) + 5, 1024, (END, SECOND_END))
+    return ModelInfo("byte-level", tokenizer, len(tokenizer) + 5, 1024, (END, SECOND_END))
 
 
 @cache
@@ -41,68 +41,68 @@ def sentencepiece():
         [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1, 0)]
     )
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="</s>", bos_token="<s>", unk_token="<unk>")
-    return ModelCard("sentencepiece", tokenizer, len(tokenizer), 1024, (END,))
+    return ModelInfo("sentencepiece", tokenizer, len(tokenizer), 1024, (END,))
 
 
 def named(name, **params):
     return {"name": name, "params_json": json.dumps(params)}
 
 
-def rules_of(card=None, plugins=None):
+def rules_of(model_info=None, plugins=None):
     registry = Registry()
     for name, cls in (plugins or {}).items():
         registry.add(name, cls)
-    return Rules(card or byte_level(), registry)
+    return ChainBuilder(model_info or byte_level(), registry)
 
 
-def check(card=None, plugins=None, **fields):
-    rules_of(card, plugins).check(Request(prompt="x", **fields))
+def check(model_info=None, plugins=None, **fields):
+    rules_of(model_info, plugins).check(Request(prompt="x", **fields))
 
 
-def chain_of(card=None, plugins=None, **fields):
-    return (rules_of(card, plugins) if plugins else _plain_rules(card)).build(Request(prompt="x", **fields))
+def chain_of(model_info=None, plugins=None, **fields):
+    return (rules_of(model_info, plugins) if plugins else _plain_rules(model_info)).build(Request(prompt="x", **fields))
 
 
 _plain_rules = cache(rules_of)
 
 
-def noise(rows=1, card=None, seed=0):
-    return torch.randn(rows, (card or byte_level()).vocab_size, generator=torch.Generator().manual_seed(seed))
+def noise(rows=1, model_info=None, seed=0):
+    return torch.randn(rows, (model_info or byte_level()).vocab_size, generator=torch.Generator().manual_seed(seed))
 
 
-def shaped(chain, output=(), prompt=(5,), logits=None, card=None):
+def shaped(chain, output=(), prompt=(5,), logits=None, model_info=None):
     """The row after the chain; its error is raised."""
-    logits = noise(card=card) if logits is None else logits[None].clone()
+    logits = noise(model_info=model_info) if logits is None else logits[None].clone()
     for error in process([chain], [Tokens(tuple(prompt), tuple(output))], logits).values():
         raise error
     return logits[0]
 
 
-def allowed(chain, output=(), prompt=(5,), card=None):
-    return set(shaped(chain, output, prompt, card=card).isfinite().nonzero().flatten().tolist())
+def allowed(chain, output=(), prompt=(5,), model_info=None):
+    return set(shaped(chain, output, prompt, model_info=model_info).isfinite().nonzero().flatten().tolist())
 
 
-def ids_of(text, card=None):
-    return (card or byte_level()).tokenizer.encode(text, add_special_tokens=False)
+def ids_of(text, model_info=None):
+    return (model_info or byte_level()).tokenizer.encode(text, add_special_tokens=False)
 
 
-def walk(chain, card, seed, most=400):
+def walk(chain, model_info, seed, most=400):
     """The text of a random answer, or None if it does not end."""
     output = []
-    for row in noise(most, card, seed):
+    for row in noise(most, model_info, seed):
         token_id = int(shaped(chain, output, logits=row).argmax())
-        if token_id in card.end_token_ids:
-            return b"".join(map(card.spelling.text, output)).decode()
+        if token_id in model_info.end_token_ids:
+            return b"".join(map(model_info.token_bytes.text, output)).decode()
         output.append(token_id)
     return None
 
 
 def admits(text, **fields):
     """Whether some run of tokens that spells `text`, and then the end token, gets through the masks."""
-    card, chain = byte_level(), chain_of(**fields)
+    model_info, chain = byte_level(), chain_of(**fields)
     ids = [*chain.links[0].processor.setting.vocabulary.spell(text), END]
     for position, token_id in enumerate(ids):
-        logits = torch.full((1, card.vocab_size), -torch.inf)
+        logits = torch.full((1, model_info.vocab_size), -torch.inf)
         logits[0, token_id] = 0
         if process([chain], [Tokens((5,), tuple(ids[:position]))], logits):
             return False

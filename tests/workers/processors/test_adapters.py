@@ -15,7 +15,7 @@ from tandem import adapters
 from tandem.adapters import from_transformers
 from tandem.workers.errors import InvalidRequest
 from tandem.workers.processors.registry import Registry
-from tests.workers.harness import COUNT, ask, load_card, make_engine, resumed
+from tests.workers.harness import COUNT, ask, load_model_info, make_engine, resumed
 from tests.workers.processors.rows import chain_of, check, named, noise, shaped
 
 TOKENS = 24
@@ -69,7 +69,7 @@ def engines(tiny_model, tiny_draft):
 @pytest.fixture(scope="module")
 def generate(tiny_model):
     model = transformers.AutoModelForCausalLM.from_pretrained(tiny_model, dtype=torch.float32)
-    ids = torch.tensor([load_card(tiny_model).tokenizer.encode(COUNT)])
+    ids = torch.tensor([load_model_info(tiny_model).tokenizer.encode(COUNT)])
 
     def run(*processors):
         settings = {"do_sample": False, "max_new_tokens": TOKENS, "logits_processor": list(processors)}
@@ -90,7 +90,7 @@ def everywhere(engines, processor, **more):
 
 @pytest.mark.parametrize("name", ["trigger", "vllm_trigger", "length", "cite", "decay", "suppress"])
 def test_a_processor_gives_the_answer_that_it_gives_under_transformers(engines, generate, tiny_model, name):
-    tokenizer, plain = load_card(tiny_model).tokenizer, generate()
+    tokenizer, plain = load_model_info(tiny_model).tokenizer, generate()
     trigger = next(text for i in plain[2:] if tokenizer.encode(text := tokenizer.decode([i])) == [i])
     phrase = {"phrase": " the lazy dog jumps", "trigger_token_phrase": trigger}
     params, native = {

@@ -7,8 +7,8 @@ from pydantic import BaseModel
 
 from tandem.workers.errors import InvalidRequest, ProcessorError
 from tandem.workers.processors.base import LogitsProcessor, Tokens
+from tandem.workers.processors.builtin.penalties import FrequencyPenalty
 from tandem.workers.processors.chain import process
-from tandem.workers.processors.penalties import FrequencyPenalty
 from tests.workers.processors.rows import END, allowed, chain_of, ids_of, named, noise, shaped
 
 START = Tokens((5,), ())

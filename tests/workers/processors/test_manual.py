@@ -37,7 +37,7 @@ def test_the_manuals_adapter_works(folder):
 
 def test_the_manuals_plugin_is_found_by_a_server_and_called_over_grpc(folder, tiny_model, monkeypatch, capsys):
     import tandem
-    from tests.cluster.servers import Server
+    from benchmarks.support.server import Server
 
     with Server("--model", tiny_model, env={"PYTHONPATH": str(folder / "site")}) as server:
         monkeypatch.setenv("TANDEM_SERVER", server.grpc)

@@ -17,10 +17,10 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 from transformers.pytorch_utils import Conv1D
 
+from tandem.workers.models.cpu.jit.memory import round_up
+from tandem.workers.models.cpu.jit.program import Program
+from tandem.workers.models.cpu.kernels.rowwise import arrange
 from tandem.workers.models.cpu.matrix import Packer, pad_rows
-from tandem.workers.models.cpu.memory import round_up
-from tandem.workers.models.cpu.program import Program
-from tandem.workers.models.cpu.rowwise import arrange
 
 ROUNDED_FUNCTIONS = frozenset(
     [

@@ -9,10 +9,10 @@ import torch
 
 from tandem.workers.models.base import Batch
 from tandem.workers.models.cpu.arithmetic import Arithmetic
+from tandem.workers.models.cpu.jit.program import Program
+from tandem.workers.models.cpu.kv_cache import Attention, Pool
 from tandem.workers.models.cpu.matrix import Packer
-from tandem.workers.models.cpu.pool import Attention, Pool
-from tandem.workers.models.cpu.program import Program
-from tandem.workers.models.stock import Attend, Layer
+from tandem.workers.models.transformers_model import Attend, Layer
 
 
 class CpuBackend:

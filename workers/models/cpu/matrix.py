@@ -9,15 +9,15 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from tandem.workers.models.cpu.chip import Chip
-from tandem.workers.models.cpu.emit import F32, I8, I16, I32, Function, Value
-from tandem.workers.models.cpu.formats import CHUNK, GROUP, PLANES, Format, Lines, column_offset, load_floats
-from tandem.workers.models.cpu.jit import Bytes, Floats, Int, Ints, Kernel
-from tandem.workers.models.cpu.linear import multiply
-from tandem.workers.models.cpu.memory import Arena, round_up
-from tandem.workers.models.cpu.program import Program
-from tandem.workers.models.cpu.rowwise import SPAN, largest_size, nearest
-from tandem.workers.models.cpu.team import Team
+from tandem.workers.models.cpu.jit.chip import Chip
+from tandem.workers.models.cpu.jit.emit import F32, I8, I16, I32, Function, Value
+from tandem.workers.models.cpu.jit.kernel import Bytes, Floats, Int, Ints, Kernel
+from tandem.workers.models.cpu.jit.memory import Arena, round_up
+from tandem.workers.models.cpu.jit.program import Program
+from tandem.workers.models.cpu.jit.thread_pool import ThreadPool
+from tandem.workers.models.cpu.kernels.layout import CHUNK, GROUP, PLANES, Format, Lines, column_offset, load_floats
+from tandem.workers.models.cpu.kernels.linear import multiply
+from tandem.workers.models.cpu.kernels.rowwise import SPAN, largest_size, nearest
 
 PAGE = 4096
 LOSSLESS = {torch.float32: Format.FLOAT32, torch.float16: Format.FLOAT16, torch.bfloat16: Format.BFLOAT16}
@@ -26,7 +26,7 @@ LOSSLESS = {torch.float32: Format.FLOAT32, torch.float16: Format.FLOAT16, torch.
 class Packer:
     """Makes one model's matrices."""
 
-    def __init__(self, chip: Chip, team: Team, *, int8: bool) -> None:
+    def __init__(self, chip: Chip, team: ThreadPool, *, int8: bool) -> None:
         self.chip, self.team, self.int8 = chip, team, int8
         self._arena = Arena()
 

@@ -12,8 +12,8 @@ from torch import Tensor
 
 from tandem.workers.models.base import Batch
 from tandem.workers.models.cuda.attention import Heads
-from tandem.workers.models.cuda.pool import Pool
-from tandem.workers.models.stock import Attend, Layer
+from tandem.workers.models.cuda.kv_cache import Pool
+from tandem.workers.models.transformers_model import Attend, Layer
 
 
 class GpuBackend:

@@ -13,8 +13,8 @@ import torch
 from torch import Tensor
 
 from tandem.workers.models.base import BLOCK_SIZE, Batch
+from tandem.workers.models.cuda.kv_cache import Pool
 from tandem.workers.models.cuda.layout import NO_SLOT, Frame, Layout
-from tandem.workers.models.cuda.pool import Pool
 
 # Beyond the last, a pass is bound by arithmetic, and launches keep ahead of it.
 SIZES = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 160, 192, 224, 256, 320, 384, 448, 512)

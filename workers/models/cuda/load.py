@@ -7,13 +7,13 @@ from typing import TYPE_CHECKING
 
 import torch
 
+from tandem.workers.checkpoint.weights import Weights
 from tandem.workers.config import EngineConfig
 from tandem.workers.errors import StartupError, quote
+from tandem.workers.models.architectures.llama import Llama
 from tandem.workers.models.base import Model
 from tandem.workers.models.cuda.memory import needing_memory, spare_bytes
-from tandem.workers.models.llama import Llama
 from tandem.workers.models.support import one_line, refusal
-from tandem.workers.models.weights import Weights
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig
@@ -75,14 +75,14 @@ def build(
 ) -> Model:
     """With CPU as its device, the model runs in Triton's interpreter."""
     if llama := Llama.read(architecture):
-        from tandem.workers.models.cuda.fused import GpuLlama
+        from tandem.workers.models.cuda.ops import GpuLlama
 
         try:
             return GpuLlama(llama, weights, max_context, device, dtype, llama.table_names(weights))
         except ValueError as error:
             raise refusal(weights.name, architecture, one_line(error)) from None
     from tandem.workers.models.cuda.backend import GpuBackend
-    from tandem.workers.models.stock import StockModel, load_module
+    from tandem.workers.models.transformers_model import TransformersModel, load_module
 
     module = load_module(weights.name, folder, architecture, dtype).to(device)
-    return StockModel(weights.name, module, GpuBackend(device, dtype), max_context)
+    return TransformersModel(weights.name, module, GpuBackend(device, dtype), max_context)

@@ -1,0 +1,170 @@
+"""The gRPC port: the five RPCs, standard health, and reflection."""
+
+import asyncio
+import contextlib
+import logging
+from collections.abc import Awaitable, Callable, Iterator
+from typing import Any, NoReturn, TypeVar
+
+import grpc
+from google.protobuf.message import DecodeError, Message
+from google.protobuf.unknown_fields import UnknownFieldSet
+from grpc_health.v1 import health, health_pb2, health_pb2_grpc
+from grpc_reflection.v1alpha import reflection
+
+from tandem.cluster import wire
+from tandem.cluster.answer import LARGE_ANSWER, Answer
+from tandem.cluster.api.ports import Tls, cannot_listen, join_host
+from tandem.cluster.gateway.gateway import Gateway
+from tandem.cluster.gateway.stream import Stream, read_whole
+from tandem.protos import inference_pb2 as pb
+from tandem.workers import limits
+from tandem.workers.errors import InvalidRequest, RequestError, Unimplemented
+
+log = logging.getLogger(__name__)
+
+M = TypeVar("M", bound=Message)
+Context = grpc.aio.ServicerContext
+
+OPTIONS = (
+    ("grpc.so_reuseport", 0),  # else a second server shares a busy port in silence
+    ("grpc.max_receive_message_length", limits.MAX_MESSAGE_BYTES),
+    ("grpc.max_send_message_length", -1),
+    # Clients may ping as often as they like, with or without a call, and a client that has vanished is noticed.
+    ("grpc.http2.min_ping_interval_without_data_ms", 500),
+    ("grpc.keepalive_permit_without_calls", 1),
+    ("grpc.keepalive_time_ms", 60_000),
+    ("grpc.keepalive_timeout_ms", 60_000),
+    ("grpc.http2.max_pings_without_data", 0),
+    # Clients reconnect, and so spread over gateways that have come since. Calls under way are left to finish.
+    ("grpc.max_connection_age_ms", 600_000),
+    # A burst is for the queue to refuse, with a reason. By default gRPC cancels calls past 1,000, or after 30 s.
+    ("grpc.server.max_pending_requests", 16_384),
+    ("grpc.server.max_pending_requests_hard_limit", 32_768),
+    ("grpc.server_max_unrequested_time_in_server", 600),
+)
+LONGEST_DETAILS = 2000  # bytes: escaped, they still fit the 8 KiB of metadata that a client accepts
+_HEALTH = health_pb2.HealthCheckResponse
+
+
+class GrpcServer:
+    def __init__(self, gateway: Gateway, tls: Tls | None) -> None:
+        self._gateway = gateway
+        self._server = grpc.aio.server(options=OPTIONS)
+        self._health = health.aio.HealthServicer()  # type: ignore[attr-defined]
+        unary, streaming = grpc.unary_unary_rpc_method_handler, grpc.unary_stream_rpc_method_handler
+        # Requests arrive as bytes: none is parsed before its key is checked, and a malformed one gets a reason.
+        methods: dict[str, Any] = {
+            "Generate": unary(self._guarded(self._generate)),
+            "GenerateStream": streaming(self._guarded(self._generate_stream)),
+            "Tokenize": unary(self._guarded(self._tokenize)),
+            "ListProcessors": unary(self._guarded(self._list_processors)),
+            "GetStatus": unary(self._guarded(self._get_status)),
+        }
+        self._server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(wire.SERVICE, methods)])
+        health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
+        reflection.enable_server_reflection([wire.SERVICE, health.SERVICE_NAME, reflection.SERVICE_NAME], self._server)
+        host, port = gateway.settings.host, gateway.settings.port
+        try:
+            if tls:
+                credentials = grpc.ssl_server_credentials([(tls.key, tls.cert)])
+                self.port = self._server.add_secure_port(join_host(host, port), credentials)
+            else:
+                self.port = self._server.add_insecure_port(join_host(host, port))
+        except RuntimeError:
+            raise cannot_listen(host, port, "--port", "gRPC could not bind it") from None
+
+    async def start(self) -> None:
+        await self._show_health()
+        await self._server.start()
+
+    async def keep_health(self) -> NoReturn:
+        while True:
+            await self._gateway.changed.wait()
+            self._gateway.changed.clear()
+            await self._show_health()
+
+    async def stop(self, grace: float) -> None:
+        await self._server.stop(grace)
+
+    async def _show_health(self) -> None:
+        for service in ("", wire.SERVICE):
+            await self._health.set(service, _HEALTH.SERVING if self._gateway.ready else _HEALTH.NOT_SERVING)
+
+    def _guarded(self, method: Callable[[bytes, Context], Awaitable[Message | None]]) -> Callable[..., Any]:
+        async def call(data: bytes, context: Context) -> bytes | None:
+            try:
+                keys = (str(value) for name, value in context.invocation_metadata() or () if name == "authorization")
+                self._gateway.authorize(next(keys, None))
+                response = await method(data, context)
+                return None if response is None else response.SerializeToString()
+            except RequestError as error:
+                code, details = error.code, str(error)
+            except (grpc.aio.BaseError, asyncio.InvalidStateError):  # a write to a client that has just left
+                return None
+            except Exception as error:
+                log.exception("a gRPC call failed")
+                code, details = "INTERNAL", f"the server failed with {type(error).__name__}: see its log"
+            short = details.encode(errors="backslashreplace")[:LONGEST_DETAILS].decode(errors="ignore")
+            return await context.abort(grpc.StatusCode[code], short)
+
+        return call
+
+    async def _generate(self, data: bytes, context: Context) -> Message:
+        with _closing(await self._open(data), context) as stream:
+            return await _as_proto(await read_whole(stream, stream))
+
+    async def _generate_stream(self, data: bytes, context: Context) -> None:
+        with _closing(await self._open(data), context) as stream:
+            async for part in stream:
+                await context.write((await _as_proto(part)).SerializeToString())
+
+    async def _open(self, data: bytes) -> Stream:
+        try:
+            request = wire.request_from_proto(_parse(pb.GenerateRequest, data))
+        except RequestError as error:
+            self._gateway.count_refusal(error)
+            raise
+        return await self._gateway.open(request)
+
+    async def _tokenize(self, data: bytes, context: Context) -> Message:
+        message = _parse(pb.TokenizeRequest, data)
+        if message.HasField("prompt") == bool(message.messages):
+            raise InvalidRequest(f"set exactly one of prompt, messages (got {'both' if message.messages else 'none'})")
+        return pb.TokenizeResponse(token_ids=await self._gateway.tokenize(wire.request_from_proto(message)))
+
+    async def _list_processors(self, data: bytes, context: Context) -> Message:
+        return self._gateway.processors()
+
+    async def _get_status(self, data: bytes, context: Context) -> Message:
+        return await self._gateway.status()
+
+
+async def _as_proto(answer: Answer) -> Message:
+    if answer.size > LARGE_ANSWER:
+        return await asyncio.to_thread(wire.answer_to_proto, answer)
+    return wire.answer_to_proto(answer)
+
+
+@contextlib.contextmanager
+def _closing(stream: Stream, context: Context) -> Iterator[Stream]:
+    try:
+        yield stream
+    finally:
+        # A client cancels at its own deadline, which the server's copy of it trails by the way there.
+        left = context.time_remaining()
+        stream.close("DEADLINE_EXCEEDED" if left is not None and left < 0.1 else "CANCELLED")
+
+
+def _parse(kind: type[M], data: bytes) -> M:
+    try:
+        message = kind.FromString(data)
+    except DecodeError:
+        raise InvalidRequest(f"the message is not a valid {kind.__name__}; its strings must be UTF-8") from None
+    nested = (*getattr(message, "processors", ())[: limits.MAX_PROCESSORS], *message.messages[: limits.MAX_MESSAGES])  # type: ignore[attr-defined]
+    for part in (message, *nested):
+        if len(unknown := UnknownFieldSet(part)):
+            raise Unimplemented(
+                f"field {unknown[0].field_number} of {part.DESCRIPTOR.name} is not known to this server's release"
+            )
+    return message

@@ -1,0 +1,79 @@
+"""The HTTP port: probes and metrics, which need no key, and the OpenAI API."""
+
+import asyncio
+import contextlib
+import socket
+from collections.abc import Iterator
+
+import uvicorn
+from fastapi import FastAPI, Response
+from fastapi.responses import PlainTextResponse
+from prometheus_client.exposition import CONTENT_TYPE_PLAIN_0_0_4
+
+import tandem
+from tandem.cluster.api.openai import routes as openai_api
+from tandem.cluster.api.ports import BACKLOG
+from tandem.cluster.gateway.gateway import Gateway
+from tandem.cluster.tasks import wait_for
+
+KEEP_ALIVE_SECONDS = 75  # longer than the usual load balancer's, so that it never reuses a connection as it closes
+
+
+def make_app(gateway: Gateway) -> FastAPI:
+    # The interactive pages are off: they would load scripts from another host.
+    app = FastAPI(title="Tandem", version=tandem.__version__, docs_url=None, redoc_url=None)
+
+    @app.get("/livez", response_class=PlainTextResponse)
+    async def livez() -> Response:
+        """The process runs. It says nothing of the workers, so that no gateway is restarted for their sake."""
+        return PlainTextResponse("alive\n")
+
+    @app.get("/readyz", response_class=PlainTextResponse, responses={503: {"description": "Not ready"}})
+    async def readyz() -> Response:
+        """A worker can answer, and this gateway is not shutting down."""
+        return PlainTextResponse("ready\n") if gateway.ready else PlainTextResponse("not ready\n", 503)
+
+    @app.get("/metrics", response_class=PlainTextResponse)
+    async def metrics() -> Response:
+        """Prometheus metrics."""
+        return Response(await gateway.metrics(), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+
+    app.include_router(openai_api.routes(gateway))
+    openai_api.install(app, gateway)
+    return app
+
+
+class HttpServer(uvicorn.Server):
+    """uvicorn on the gateway's loop, with signals left to the server."""
+
+    def __init__(self, gateway: Gateway, listener: socket.socket) -> None:
+        settings = gateway.settings
+        config = uvicorn.Config(
+            make_app(gateway),
+            lifespan="off",
+            ws="none",
+            log_config=None,
+            access_log=False,
+            server_header=False,
+            backlog=BACKLOG,
+            timeout_keep_alive=KEEP_ALIVE_SECONDS,
+            ssl_certfile=settings.tls_cert,
+            ssl_keyfile=settings.tls_key,
+        )
+        super().__init__(config)
+        self._closing = asyncio.Event()
+        self._serving = asyncio.create_task(self.serve([listener]))
+
+    @contextlib.contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        yield
+
+    async def main_loop(self) -> None:
+        """uvicorn's own wakes ten times a second. Once is enough for the date header."""
+        while not self._closing.is_set():
+            await self.on_tick(0)
+            await wait_for(self._closing, 1)
+
+    async def stop(self, grace: float) -> None:
+        self._closing.set()
+        await asyncio.wait([self._serving], timeout=grace)

@@ -1,0 +1,3 @@
+from tandem.cluster.cli import main
+
+main()

@@ -1,0 +1,113 @@
+"""`tandem batch`: a file of requests, run many at a time, and resumed where it stopped."""
+
+import sys
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from tandem.cluster.cli.batch_files import Line, Results, read_keys, read_lines
+from tandem.cluster.cli.options import connect_async, flags, request_options
+from tandem.cluster.cli.terminal import as_text, complain
+from tandem.workers.errors import InvalidRequest, Overloaded, RequestError, TandemError, Unauthenticated, Unavailable
+
+if TYPE_CHECKING:
+    from tandem.cluster.client.remote import AsyncClient
+
+PAUSES = (0.5, 1, 2, 4, 8, 15)  # seconds before each new try while the server is away
+SHOWN_ERRORS = 5
+
+
+@flags(options=request_options, client=connect_async)
+def batch(
+    file: Annotated[Path, typer.Argument(help='JSON Lines: one request a line, like {"prompt": "Once"}.')],
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", help="Where results are added. Unset: FILE.results.jsonl.")
+    ] = None,
+    concurrency: Annotated[int, typer.Option(min=1, max=4096, help="Requests in flight at once.")] = 32,
+    retry_errors: Annotated[bool, typer.Option("--retry-errors", help="Run the lines that failed again.")] = False,
+    *,
+    options: dict[str, Any],
+    client: "AsyncClient",
+) -> None:
+    """Run a file of requests. Run it again to go on where it stopped. The other flags are defaults for each line."""
+    import asyncio
+
+    from rich.console import Console
+    from rich.progress import MofNCompleteColumn, Progress
+
+    defaults = _defaults(options)
+    keys = read_keys(file, defaults)
+    output = output or file.with_suffix(".results.jsonl")
+    console = Console(stderr=True)
+    bar = Progress(
+        *Progress.get_default_columns(), MofNCompleteColumn(), console=console, disable=not console.is_terminal
+    )
+    with Results(output) as results, bar:
+        had = {key for key in keys if key in results.failed and not (retry_errors and results.failed[key])}
+        task, shown = bar.add_task("requests", total=len(keys), completed=len(had)), iter(range(SHOWN_ERRORS))
+
+        def record(line: Line, outcome: dict[str, Any]) -> None:
+            results.add(line, outcome)
+            bar.advance(task)
+            if "error" in outcome and next(shown, None) is not None:
+                complain(f"line {line.number}: {outcome['error']['message']}")
+
+        if len(had) < len(keys):
+            lines = (line for line in read_lines(file, defaults) if line.key not in had)
+            asyncio.run(_run(client, lines, concurrency, record))
+    failed = sum(results.failed.get(key, False) for key in keys)
+    summary = f"{len(keys) - failed} answered, {failed} failed ({len(had)} from an earlier run): see {output}"
+    print(as_text(summary), file=sys.stderr)
+    raise typer.Exit(1 if failed else 0)
+
+
+def _defaults(options: dict[str, Any]) -> dict[str, Any]:
+    """The flags that were given. A fault in one is found here, and not once for each line."""
+    from tandem.cluster.client.options import build_request
+
+    build_request("any", options)
+    return {name: value for name, value in options.items() if not (value is False or value in (None, [], {}))}
+
+
+async def _run(
+    client: "AsyncClient", lines: Iterator[Line], concurrency: int, record: Callable[[Line, dict[str, Any]], None]
+) -> None:
+    import asyncio
+
+    async def work() -> None:
+        for line in lines:
+            record(line, await _outcome(client, line))
+
+    async with client:
+        await client.processors()  # a server that is not there, or a wrong key, is no fault of any line
+        try:
+            async with asyncio.TaskGroup() as group:
+                for _ in range(concurrency):
+                    group.create_task(work())
+        except* TandemError as errors:
+            raise errors.exceptions[0] from None
+
+
+async def _outcome(client: "AsyncClient", line: Line) -> dict[str, Any]:
+    import asyncio
+
+    from tandem.cluster.client.options import parse_request
+
+    pauses = iter(PAUSES)
+    while True:
+        try:
+            if line.fault:
+                raise InvalidRequest(line.fault)
+            return {"result": (await client.send(parse_request(line.fields))).to_dict()}
+        except Overloaded:
+            await asyncio.sleep(1)
+        except Unavailable as error:
+            if (pause := next(pauses, None)) is None:
+                raise Unavailable(f"{error}; the results so far are saved, so run this again to go on") from None
+            await asyncio.sleep(pause)
+        except Unauthenticated:
+            raise
+        except RequestError as error:
+            return {"error": {"code": error.code, "message": str(error)}}

@@ -1,0 +1,161 @@
+"""`LLM`: the client's calls on an engine in this process, with no server and no Ray."""
+
+import json
+import signal
+import threading
+from collections import deque
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from os import PathLike, fspath
+from typing import Any, Unpack
+
+from pydantic import BaseModel, ValidationError
+
+from tandem.cluster.answer import Answer, Ledger, join
+from tandem.cluster.client.calls import Calls, Model
+from tandem.cluster.client.options import Input, Messages, Options, build_request
+from tandem.cluster.client.results import Completion, ProcessorInfo, Stream, completion_of
+from tandem.workers.config import DEFAULT_MODEL, EngineConfig
+from tandem.workers.errors import InvalidRequest, RequestError, StartupError, Unavailable, explain
+from tandem.workers.protocol import Engine, Failed, Job, Piece
+from tandem.workers.request import Request
+
+
+@dataclass(slots=True)
+class _Inbox:
+    ledger: Ledger
+    waiting: deque[Answer | RequestError] = field(default_factory=deque)
+
+
+class LLM(Calls):
+    """A model in this process. `settings` are the further fields of `EngineConfig`.
+
+    The engine runs only while some caller waits for an answer. Open streams, and calls from several threads,
+    share its batches.
+    """
+
+    def __init__(
+        self, model: str | PathLike[str] = DEFAULT_MODEL, *, draft: str | PathLike[str] | None = None, **settings: Any
+    ) -> None:
+        try:
+            self.config = EngineConfig(model=fspath(model), draft=None if draft is None else fspath(draft), **settings)
+        except ValidationError as error:
+            raise StartupError(explain(error)) from None
+        from tandem.workers.engine import SpeculativeEngine
+
+        engine = SpeculativeEngine()
+        engine.setup(self.config)
+        self._preprocessor = engine.preprocessor
+        self._engine: Engine | None = engine
+        self._lock = threading.Lock()
+        self._running: dict[str, _Inbox] = {}
+        self._abandoned: deque[str] = deque()  # a finalizer may add to it at any moment, so it takes no lock
+
+    def generate_many(
+        self, prompts: Sequence[Input], *, schema: type[Model] | None = None, **options: Unpack[Options]
+    ) -> list[Completion[Model]]:
+        """Answer all of `prompts` in shared batches, in their order. Each is checked before any runs."""
+        if isinstance(prompts, str):
+            raise InvalidRequest("prompts: must be a list (got one text)")
+        jobs = []
+        for index, prompt in enumerate(prompts):
+            try:
+                jobs.append(self._preprocessor.prepare(build_request(prompt, options, schema)))
+            except InvalidRequest as error:
+                raise InvalidRequest(f"prompts[{index}]: {error}") from None
+        return [completion_of(whole, schema) for whole in self._run(jobs)]
+
+    def tokenize(self, prompt: str | Messages) -> list[int]:
+        """The ids that the model would see, with the chat template's for a list of messages."""
+        return list(self._preprocessor.tokenize(build_request(prompt, {})))
+
+    def processors(self) -> list[ProcessorInfo]:
+        """The processors that a request may name."""
+        known = self._preprocessor.registry.describe()
+        return [ProcessorInfo(each.name, each.description, json.loads(each.params_schema_json)) for each in known]
+
+    def close(self) -> None:
+        """Let go of the models. Open streams end with `Unavailable`."""
+        with self._lock:
+            self._engine = None
+            self._fail_all(Unavailable("this LLM is closed"))
+
+    def _answer(self, request: Request) -> Answer:
+        [whole] = self._run([self._preprocessor.prepare(request)])
+        return whole
+
+    def _open(self, request: Request, schema: type[BaseModel] | None) -> Stream[Any]:
+        job = self._preprocessor.prepare(request)
+        return Stream(self._parts(self._add(job)), lambda: self._abandoned.append(job.id), schema)
+
+    def _run(self, jobs: Sequence[Job]) -> list[Answer]:
+        try:
+            return [join(self._parts(inbox)) for inbox in list(map(self._add, jobs))]
+        finally:
+            self._abandoned.extend(job.id for job in jobs)
+
+    def _add(self, job: Job) -> _Inbox:
+        with self._lock:
+            if self._engine is None:
+                raise Unavailable("this LLM is closed")
+            self._engine.add(job)
+            self._running[job.id] = inbox = _Inbox(Ledger(job))
+            return inbox
+
+    def _parts(self, inbox: _Inbox) -> Iterator[Answer]:
+        while True:
+            while not inbox.waiting:
+                with self._lock:
+                    if not inbox.waiting:
+                        self._step()
+            part = inbox.waiting.popleft()
+            if isinstance(part, RequestError):
+                raise part
+            yield part
+            if part.usage:
+                return
+
+    def _step(self) -> None:
+        assert self._engine is not None  # closing fills every inbox, so no one steps after it
+        while self._abandoned:
+            if inbox := self._running.pop(job_id := self._abandoned.popleft(), None):
+                self._engine.abort(job_id)
+                inbox.waiting.append(Unavailable("the stream was closed"))
+        if not self._running:
+            return
+        with _uninterrupted():
+            pieces: dict[str, list[Piece]] = {}
+            failures = []
+            for output in self._engine.step():
+                if isinstance(output, Failed):
+                    failures.append(output)
+                else:
+                    pieces.setdefault(output.job_id, []).append(output)
+            for job_id, own in pieces.items():
+                inbox = self._running[job_id]
+                inbox.waiting.append(inbox.ledger.record(own))
+                if inbox.ledger.finished:
+                    del self._running[job_id]
+            for failure in failures:
+                self._running.pop(failure.job_id).waiting.append(failure.error)
+
+    def _fail_all(self, error: RequestError) -> None:
+        while self._running:
+            self._running.popitem()[1].waiting.append(error)
+
+
+@contextmanager
+def _uninterrupted() -> Iterator[None]:
+    """Hold Ctrl-C back to the end of a step: in a notebook, the engine must be usable after an interrupt."""
+    if threading.current_thread() is not threading.main_thread() or signal.getsignal(signal.SIGINT) is None:
+        yield
+        return
+    caught = []
+    usual = signal.signal(signal.SIGINT, lambda number, _: caught.append(number))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, usual)
+    if caught:
+        signal.raise_signal(signal.SIGINT)

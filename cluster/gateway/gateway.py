@@ -1,0 +1,221 @@
+"""What every door calls. It refuses what it can before the first output, and holds each request until its last."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import hashlib
+import hmac
+import logging
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import asdict
+from typing import TYPE_CHECKING, TypeVar
+
+import tandem
+from tandem.cluster.answer import Answer
+from tandem.cluster.engine_class import Traits
+from tandem.cluster.gateway.metrics import Metrics
+from tandem.cluster.gateway.stream import Stream, read_whole
+from tandem.cluster.messages import State, WorkerView
+from tandem.cluster.settings import Settings
+from tandem.protos import inference_pb2 as pb
+from tandem.workers.errors import Overloaded, RequestError, Unauthenticated, Unavailable, quote
+from tandem.workers.request import Request
+
+if TYPE_CHECKING:
+    from tandem.cluster.gateway.router_link import RouterLink
+    from tandem.workers.frontend.preprocessor import Preprocessor
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+# A request with more text than this, or with rules to compile, is prepared in a lane that plain ones never wait in.
+LIGHT_CHARS = 8192
+
+
+class Gateway:
+    """Lives on one event loop. It is made first and wired up later, so that the doors can answer probes meanwhile."""
+
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        self.model = settings.model
+        self.changed = asyncio.Event()  # set when `ready` may have changed
+        self._metrics = Metrics()
+        key = settings.read_api_key()
+        self._key_digest = key and hashlib.sha256(key.encode()).digest()
+        self._parts: tuple[Preprocessor, Traits, RouterLink] | None = None
+        self._draining = False
+        self._refusing = False
+        self._streams: set[Stream] = set()
+        self._arriving = 0  # requests between the door and the router's queue
+        self._light_lane = ThreadPoolExecutor(2, "preprocessor")
+        self._heavy_lane = ThreadPoolExecutor(2, "heavy-preprocessor")
+
+    def begin(self, preprocessor: Preprocessor, traits: Traits, link: RouterLink) -> None:
+        self._parts = preprocessor, traits, link
+        link.on_change = self.changed.set
+        self.changed.set()
+
+    @property
+    def ready(self) -> bool:
+        return self._parts is not None and self._parts[2].serving and not self._draining
+
+    @property
+    def preprocessor(self) -> Preprocessor:
+        return self._started()[0]
+
+    def authorize(self, authorization: str | None) -> None:
+        """Digests are compared, so the time taken tells neither the key nor its length."""
+        if self._key_digest:
+            scheme, _, key = (authorization or "").strip().partition(" ")
+            digest = hashlib.sha256(key.strip().encode(errors="replace")).digest()
+            if not (hmac.compare_digest(digest, self._key_digest) and scheme.lower() == "bearer"):
+                self._metrics.requests[Unauthenticated.code] += 1
+                raise Unauthenticated("the API key is missing or wrong: send it as 'authorization: Bearer KEY'")
+
+    async def open(self, request: Request, *, has_arrived: bool = False) -> Stream:
+        """Returns once the request is queued or running. The caller must close the stream.
+
+        `has_arrived` says that the caller holds an `arrival` for it already.
+        """
+        arrived = time.monotonic()
+        with contextlib.ExitStack() as arrival:
+            try:
+                preprocessor, traits, link = self._started()
+                traits.check(request)
+                if not has_arrived:
+                    arrival.enter_context(self.arrival())
+                job = await self._off_loop(preprocessor.prepare, request)
+            except RequestError as error:
+                self.count_refusal(error, request.request_id)
+                raise
+            stream = Stream(job, link, self._metrics, self._closed, can_resume=traits.can_resume, arrived=arrived)
+            self._streams.add(stream)
+            try:
+                await stream.start()
+            except BaseException:
+                stream.close()
+                raise
+            return stream
+
+    async def generate(self, request: Request) -> Answer:
+        with await self.open(request) as stream:
+            return await read_whole(stream, stream)
+
+    async def tokenize(self, request: Request) -> tuple[int, ...]:
+        with self.arrival():
+            return await self._off_loop(self.preprocessor.tokenize, request)
+
+    def processors(self) -> pb.ListProcessorsResponse:
+        preprocessor, traits, _ = self._started()
+        found = preprocessor.registry.describe() if "processors" in traits.honours else []
+        return pb.ListProcessorsResponse(processors=[pb.ProcessorInfo(**asdict(info)) for info in found])
+
+    async def status(self) -> pb.GetStatusResponse:
+        preprocessor, traits, link = self._started()
+        overview = await link.overview(self.settings.heartbeat_timeout)
+        return pb.GetStatusResponse(
+            model=self.model,
+            draft=self.settings.draft_source if "draft_tokens" in traits.honours else "none",
+            max_context=preprocessor.max_context,
+            queued_requests=overview.queued,
+            workers=map(_worker_status, overview.workers),
+            router_pid=overview.router_pid,
+            version=tandem.__version__,
+            engine=traits.name,
+        )
+
+    async def metrics(self) -> bytes:
+        overview, lost = None, 0
+        with contextlib.suppress(Unavailable):
+            link = self._started()[2]
+            lost = link.routers_lost
+            overview = await link.overview(2)
+        return self._metrics.render(ready=self.ready, streams=len(self._streams), routers_lost=lost, overview=overview)
+
+    def count_refusal(self, error: RequestError, request_id: str = "") -> None:
+        """The message is not logged: it may quote the client's text."""
+        self._metrics.requests[error.code] += 1
+        log.info("request %s refused: %s", _shown(request_id), error.code)
+
+    async def drain(self, delay: float) -> None:
+        """Turn not ready, take requests for `delay` seconds more, and return when the last one has ended."""
+        self._draining = True
+        self.changed.set()
+        await asyncio.sleep(delay)
+        self._refusing = True
+        if self._streams:
+            log.info("finishing %d request(s); signal again to stop now", len(self._streams))
+        while self._streams or self._arriving:
+            await asyncio.sleep(0.05)
+
+    def abandon(self, reason: str) -> None:
+        """End every stream with UNAVAILABLE."""
+        self._draining = self._refusing = True
+        self.changed.set()
+        for stream in list(self._streams):
+            stream.fail(Unavailable(f"{reason}: ask again"))
+
+    def _started(self) -> tuple[Preprocessor, Traits, RouterLink]:
+        if self._parts is None:
+            raise Unavailable("the server is still starting: try again once it is ready")
+        return self._parts
+
+    @contextlib.contextmanager
+    def arrival(self) -> Iterator[None]:
+        """A place among the requests that are being prepared: they are bounded, and a drain waits for them."""
+        plan = self._started()[2].plan
+        if self._refusing:
+            raise Unavailable("this server is shutting down: ask another, or again later")
+        if self._arriving >= (most := plan.max_queue + plan.max_sequences * plan.placement.max_workers + 64):
+            raise Overloaded(f"{most} requests are already waiting to be taken in: try again later")
+        self._arriving += 1
+        try:
+            yield
+        finally:
+            self._arriving -= 1
+
+    async def _off_loop(self, work: Callable[[Request], T], request: Request) -> T:
+        size = len(request.prompt or "") + len(request.prediction) + sum(len(m.content) for m in request.messages)
+        heavy = size > LIGHT_CHARS or request.processors or request.bad_words or request.constraint
+        lane = self._heavy_lane if heavy else self._light_lane
+        return await asyncio.get_running_loop().run_in_executor(lane, work, request)
+
+    def _closed(self, stream: Stream) -> None:
+        self._streams.discard(stream)
+        usage, metrics = stream.ledger.usage, self._metrics
+        metrics.requests[stream.code] += 1
+        if stream.ledger.started:
+            metrics.count_prompt(usage)
+        later_tokens = usage.completion_tokens / stream.job.request.n - 1
+        if stream.code == "OK" and later_tokens > 0 and stream.last_token_at > stream.first_token_at:
+            metrics.time_per_token.observe((stream.last_token_at - stream.first_token_at) / later_tokens)
+        log.log(
+            logging.WARNING if stream.code == "INTERNAL" else logging.INFO,
+            "request %s %s in %.3f s: %d prompt tokens (%d cached), %d generated (%d accepted), %d migration(s)",
+            *(_shown(stream.request_id), stream.code, time.monotonic() - stream.arrived),
+            *(usage.prompt_tokens, usage.cached_tokens, usage.completion_tokens, usage.accepted_tokens),
+            usage.migrations,
+        )
+
+
+def _shown(request_id: str) -> str:
+    """Whole, so that it can be searched for, and escaped, so that it cannot forge a line."""
+    return repr(request_id) if len(request_id) <= 256 else quote(request_id)
+
+
+def _worker_status(worker: WorkerView) -> pb.WorkerStatus:
+    return pb.WorkerStatus(
+        worker_id=worker.id,
+        host=worker.identity.host,
+        node_ip=worker.identity.node_ip,
+        pid=worker.identity.pid,
+        ready=worker.state == State.READY,
+        state=worker.state.value,
+        detail=worker.detail,
+        running_requests=worker.requests,
+        **worker.vitals._asdict(),
+    )

@@ -1,0 +1,1 @@
+"""The router actor: the queue, placement, supervision of workers, and scaling."""

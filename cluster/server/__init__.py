@@ -1,0 +1,1 @@
+"""`tandem serve`: starts the APIs, the gateway and the deployment, and stops them in order."""

@@ -1,0 +1,105 @@
+"""From settings to a gateway that can answer. Ray, the tokenizer and the workers' models all load side by side."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+import time
+from dataclasses import asdict
+from typing import TYPE_CHECKING
+
+import tandem
+from tandem.cluster.engine_class import DEFAULT_ENGINE
+from tandem.cluster.messages import Overview, Placement, Plan, State
+from tandem.cluster.router.placement import make_plan, place
+from tandem.cluster.settings import Settings
+from tandem.workers.checkpoint.hub import WEIGHT_FILES, fetch
+from tandem.workers.errors import StartupError, Unavailable
+from tandem.workers.models.machine import usable_cores
+
+if TYPE_CHECKING:
+    from tandem.cluster.gateway.router_link import RouterLink
+    from tandem.cluster.runtime.deployment import Deployment
+    from tandem.cluster.runtime.private_ray import PrivateRay
+    from tandem.workers.frontend.preprocessor import Preprocessor
+
+log = logging.getLogger(__name__)
+
+PROGRESS_SECONDS = 10.0
+
+
+def load_preprocessor(settings: Settings) -> Preprocessor:
+    from tandem.workers.frontend.preprocessor import Preprocessor
+
+    return Preprocessor.load(settings.engine_config())
+
+
+def download(settings: Settings) -> Preprocessor | None:
+    """Fetch the weights that workers on this machine would fetch unseen. Returns the preprocessor, if it was loaded."""
+    if settings.address or settings.engine != DEFAULT_ENGINE:
+        return None
+    models = filter(None, [settings.model, settings.draft_model])
+    missing = [name for name in models if not any(fetch(name, weights=False).glob(WEIGHT_FILES[0]))]
+    if not missing:
+        return None
+    preprocessor = load_preprocessor(settings)  # a draft that does not fit is refused before gigabytes arrive
+    for name in missing:
+        log.info("downloading %s", name)
+        fetch(name)
+    return preprocessor
+
+
+def connect(settings: Settings, private: PrivateRay | None) -> Deployment:
+    from tandem.cluster.runtime.deployment import Deployment
+
+    deployment = Deployment(settings.name)
+    deployment.connect(private.address() if private else str(settings.address))
+    return deployment
+
+
+def agree_on_plan(settings: Settings, deployment: Deployment, can_resume: bool) -> Plan:
+    """Placement depends on the cluster as it was when the deployment was founded, so it is settled once."""
+    import ray
+
+    nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+    if not settings.address:
+        nodes = [nodes[0] | {"CPU": usable_cores()}]
+    placement = place(settings, nodes)
+    deployment.join({"version": tandem.__version__} | settings.shared())
+    placement = Placement(**deployment.settle("placement", asdict(placement)))
+    if not settings.address and placement.threads * placement.max_workers > usable_cores():
+        log.warning(
+            "%d worker(s) of %d thread(s) share %d core(s), which slows each of them",
+            *(placement.max_workers, placement.threads, usable_cores()),
+        )
+    return make_plan(settings, placement, can_resume)
+
+
+async def await_workers(settings: Settings, link: RouterLink, founded_here: bool) -> None:
+    """On a private Ray, wait for all the workers. A cluster may be slow to give them all, so one is enough."""
+    wanted = 1 if settings.address else link.plan.placement.min_workers
+    began = last_shown = time.monotonic()
+    while True:
+        try:
+            overview = await link.overview(PROGRESS_SECONDS)
+        except Unavailable:
+            overview = Overview()
+        if link.serving and sum(worker.state in (State.READY, State.DRAINING) for worker in overview.workers) >= wanted:
+            return
+        if overview.start_failure and (not settings.address or (founded_here and not _has_hope(overview))):
+            raise StartupError(overview.start_failure)
+        refused = [worker for worker in overview.workers if worker.state == State.REFUSED]
+        if refused and not settings.address:
+            raise StartupError(f"a worker cannot be used: {refused[0].detail}")
+        if time.monotonic() - last_shown >= PROGRESS_SECONDS:
+            last_shown = time.monotonic()
+            states = sorted({worker.detail for worker in overview.workers if worker.detail}) or [
+                "waiting for the router"
+            ]
+            log.info("starting, %.0f s so far: %s", last_shown - began, "; ".join(states))
+        await asyncio.sleep(0.2)
+
+
+def _has_hope(overview: Overview) -> bool:
+    """Some worker is loading or has loaded. One bad node says nothing of the others."""
+    return any(worker.identity.pid and worker.state != State.REFUSED for worker in overview.workers)

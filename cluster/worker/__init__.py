@@ -1,0 +1,1 @@
+"""The worker actor and the loop that drives its engine."""

@@ -1,0 +1,182 @@
+"""A stream against a line that the test works by hand, with the free engine at its other end."""
+
+import asyncio
+import pickle
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from benchmarks.support.free_engine import FreeEngine, expected, spell
+from tandem.cluster.answer import join
+from tandem.cluster.gateway import stream as streams
+from tandem.cluster.gateway.metrics import Metrics
+from tandem.cluster.gateway.stream import Stream
+from tandem.cluster.messages import Cause, Parcel
+from tandem.workers import limits
+from tandem.workers.config import EngineConfig
+from tandem.workers.errors import DeadlineExceeded, InvalidRequest, RequestError, Unavailable
+from tandem.workers.protocol import Job
+from tandem.workers.request import Request
+
+
+class Line:
+    def __init__(self, max_tokens, can_resume=True, **fields):
+        self.engine, self.tickets = FreeEngine(), []
+        self.engine.setup(EngineConfig())
+        job = Job("job", Request(prompt_token_ids=[5], **fields), (5,), max_tokens)
+        self.stream = Stream(job, self, Metrics(), lambda _: None, can_resume=can_resume)
+
+    async def start(self):
+        self.stream.admit()
+        await self.stream.start()
+        return self.stream
+
+    def submit(self, ticket, stream):
+        assert not self.engine.jobs
+        self.tickets.append(ticket)
+        self.engine.add(pickle.loads(ticket.job))
+
+    def cancel(self, ticket_id):
+        self.engine.abort(ticket_id)
+
+    def step(self, times=1):
+        for _ in range(times):
+            if self.engine.jobs:
+                outputs = pickle.dumps(self.engine.step())
+                self.stream.receive(Parcel(self.tickets[-1].id, outputs, not self.engine.jobs, "w"))
+
+    def lose(self, cause=Cause.WORKER_LOST):
+        if self.engine.jobs:
+            self.engine.step()  # its outputs never arrive
+            self.engine.jobs.clear()
+            self.stream.recover(cause, "it died")
+
+
+async def read(stream):
+    return join([part async for part in stream])
+
+
+@settings(max_examples=40)
+@given(st.integers(1, 3), st.lists(st.tuples(st.integers(0, 25), st.sampled_from(list(Cause)[:3])), max_size=3))
+def test_an_answer_has_no_gap_and_no_repeat_wherever_its_tickets_are_lost(n, losses):
+    async def scenario():
+        line = Line(40, n=n, logprobs=1)
+        stream = await line.start()
+        for steps, cause in losses:
+            line.step(steps)
+            line.lose(cause)
+        line.step(40)
+        return await read(stream), line.tickets
+
+    answer, tickets = asyncio.run(scenario())
+    for index, choice in enumerate(answer.choices):
+        tokens = expected([5], 40, index=index)
+        assert (choice.token_ids, choice.text) == (tokens, spell(tokens))
+        assert [entry.token_id for entry in choice.logprobs] == tokens
+    assert answer.usage.completion_tokens == 40 * n
+    assert len({ticket.id for ticket in tickets}) == len(tickets)
+
+
+def test_only_deaths_alone_end_a_request():
+    async def scenario():
+        line = Line(99)
+        stream = await line.start()
+        for _ in range(4):
+            line.step()
+            line.lose(Cause.ROUTER_LOST)
+            line.lose()
+        assert [ticket.alone for ticket in line.tickets[::2]] == [False, False, True, True]
+        assert len((await anext(stream)).choices[0].token_ids) == 4
+        with pytest.raises(RequestError, match="also when run alone: it died"):
+            await anext(stream)
+
+    asyncio.run(scenario())
+
+
+def test_a_suspect_that_gets_on_is_cleared_and_gives_its_worker_back():
+    async def scenario():
+        line = Line(999)
+        stream = await line.start()
+        for _ in range(10):
+            for _ in range(3):
+                line.lose()
+            assert line.tickets[-1].alone
+            line.step(streams.CLEARING_TOKENS)
+            assert not line.tickets[-1].alone
+        line.step(999)
+        assert (await read(stream)).choices[0].token_ids == expected([5], 999)
+
+    asyncio.run(scenario())
+
+
+def test_an_engine_that_cannot_resume_starts_again_only_what_had_not_started():
+    async def scenario():
+        line = Line(9, can_resume=False)
+        stream = await line.start()
+        line.lose()
+        line.step(2)
+        line.lose()
+        assert (await anext(stream)).choices[0].token_ids == expected([5], 2)
+        with pytest.raises(Unavailable, match="cannot resume"):
+            await anext(stream)
+
+    asyncio.run(scenario())
+
+
+def test_a_request_whose_client_lags_leaves_its_worker_and_goes_on_when_the_client_does():
+    async def scenario():
+        line = Line(1000, logprobs=20)
+        stream = await line.start()
+        line.step(1000)
+        first = await anext(stream)
+        assert 22 * len(first.choices[0].token_ids) <= streams.MOST_UNREAD
+        assert not line.engine.jobs
+        rest = asyncio.create_task(read(stream))
+        while not rest.done():
+            line.step()
+            await asyncio.sleep(0)
+        assert join([first, rest.result()]).choices[0].token_ids == expected([5], 1000)
+
+    asyncio.run(scenario())
+
+
+@pytest.mark.parametrize("can_resume", [True, False])
+def test_a_stream_that_nobody_reads_is_ended_in_time(can_resume, monkeypatch):
+    monkeypatch.setattr(streams, "MOST_UNREAD", 10)
+    monkeypatch.setattr(limits, "MAX_UNREAD_SECONDS", 0.01)
+
+    async def scenario():
+        line = Line(1000, can_resume)
+        stream = await line.start()
+        line.step(9)
+        await anext(stream)
+        await asyncio.sleep(0.03)
+        assert not stream.code
+        if can_resume:
+            reading = asyncio.ensure_future(anext(stream))
+            await asyncio.sleep(0)
+            line.step()
+            await reading
+        line.step(9)
+        await asyncio.sleep(0.03)
+        assert (stream.code, line.engine.jobs) == ("DEADLINE_EXCEEDED", {})
+        with pytest.raises(DeadlineExceeded, match="read nothing"):
+            await anext(stream)
+
+    asyncio.run(scenario())
+
+
+def test_a_whole_answer_is_refused_only_once_it_has_outgrown_its_limit(monkeypatch):
+    monkeypatch.setattr(limits, "MAX_WHOLE_ANSWER", 10)
+
+    async def whole(tokens, **fields):
+        line = Line(tokens, **fields)
+        stream = await line.start()
+        line.step(tokens)
+        return await streams.read_whole(stream, stream)
+
+    assert asyncio.run(whole(10)).size == 10
+    for tokens, fields in [(11, {}), (6, {"n": 2}), (6, {"logprobs": 1})]:
+        with pytest.raises(InvalidRequest, match=r"at most 10 .* as a stream"):
+            asyncio.run(whole(tokens, **fields))

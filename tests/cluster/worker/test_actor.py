@@ -1,0 +1,32 @@
+from types import SimpleNamespace
+
+import ray
+
+from benchmarks.support import free_engine
+from benchmarks.support.server import until
+from tandem.cluster.router.placement import make_plan, place
+from tandem.cluster.settings import Settings
+from tandem.cluster.worker.actor import Worker
+
+
+def test_a_new_router_learns_the_registry_even_if_the_last_ones_poll_is_still_under_way(monkeypatch):
+    monkeypatch.setattr(ray, "get_runtime_context", lambda: SimpleNamespace(get_node_id=lambda: "node"))
+    monkeypatch.setattr(ray.util, "get_node_ip_address", lambda: "127.0.0.1")
+    # What a worker sets for its own process must not stay set in this one.
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    monkeypatch.setattr("sys.setswitchinterval", lambda _: None)
+    settings = Settings(engine=free_engine.NAME, heartbeat_timeout=1)
+    worker = Worker("w", make_plan(settings, place(settings, [{"CPU": 1}]), can_resume=True))
+    worker.attach("old")
+    until(lambda: worker.poll("old").ready)
+    collect = worker._loop.collect
+
+    def collect_and_be_adopted(session, seconds):
+        collected = collect(session, seconds)
+        if session == "old":
+            worker.attach("new")
+        return collected
+
+    monkeypatch.setattr(worker._loop, "collect", collect_and_be_adopted)
+    worker.poll("old")
+    assert worker.poll("new").registry is not None

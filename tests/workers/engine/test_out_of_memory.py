@@ -1,0 +1,107 @@
+"""Running out of memory in a step. The error is raised by hand, and the engine's answer to it is real."""
+
+import random
+
+import numpy as np
+import pytest
+import torch
+from pydantic import BaseModel
+
+from tandem.workers.engine import capacity
+from tandem.workers.errors import Overloaded
+from tandem.workers.processors.base import LogitsProcessor
+from tandem.workers.speculation import verifier
+from tests.workers.harness import ask, run, table_engine
+
+pytestmark = pytest.mark.usefixtures("quiet_interpreter")
+
+TABLE = np.random.default_rng(0).normal(size=(5, 5, 5))
+DRAFT = TABLE + np.random.default_rng(1).normal(size=(5, 5, 5)) / 2
+REQUESTS = [
+    {
+        "prompt_token_ids": [1 + seed % 4, 2, 3] * (1 + seed),
+        "max_tokens": 30,
+        "ignore_eos": True,
+        "temperature": 1,
+        "seed": seed,
+        "draft_tokens": 3,
+        "frequency_penalty": 0.2,
+        "logprobs": 1,
+    }
+    for seed in range(8)
+]
+
+
+class Stateful(LogitsProcessor):
+    """Changes nothing, but does not say that it is pure."""
+
+    class Params(BaseModel):
+        pass
+
+    def __call__(self, tokens, logits):
+        return logits
+
+
+def starve(monkeypatch, owner, name, when):
+    work, failures = getattr(owner, name), []
+
+    def starving(*args):
+        if when(*args):
+            failures.append(args)
+            raise torch.OutOfMemoryError("CUDA out of memory")
+        return work(*args)
+
+    monkeypatch.setattr(owner, name, starving)
+    return failures
+
+
+def answers(results):
+    return [(result.error, result.tokens, result.logprobs, result.text) for result in results]
+
+
+@pytest.mark.parametrize("place", ["target", "draft", "sampler", "logprobs"])
+def test_running_out_of_memory_anywhere_preempts_and_changes_no_answer(place, monkeypatch):
+    expected = answers(run(table_engine(TABLE, DRAFT), *REQUESTS))
+    monkeypatch.setattr(capacity, "CALM_STEPS", 1)
+    monkeypatch.setattr(verifier, "WAVE_ROWS", 3)
+    engine, chance = table_engine(TABLE, DRAFT), random.Random(0)
+    engine.verifier.waves = True
+    owner, name = {
+        "target": (engine.target, "forward"),
+        "draft": (engine.drafter.model, "forward"),
+        "sampler": (engine.verifier.sampler, "draw"),
+        "logprobs": (verifier, "_score"),
+    }[place]
+    failures = starve(monkeypatch, owner, name, lambda *_: chance.random() < 0.3 and len(engine.scheduler.running) > 1)
+    assert answers(run(engine, *REQUESTS)) == expected
+    assert failures and engine.stats().preemptions
+
+
+def test_steps_shrink_until_they_fit_and_grow_back_afterwards(monkeypatch):
+    engine = table_engine(TABLE, DRAFT)
+    expected = answers(run(table_engine(TABLE, DRAFT), *REQUESTS))
+    with monkeypatch.context() as patch:
+        starve(patch, engine.target, "forward", lambda batch: len(batch.token_ids) > 6)
+        assert answers(run(engine, *REQUESTS)) == expected
+    assert engine.scheduler.step_tokens <= 6
+    monkeypatch.setattr(capacity, "CALM_STEPS", 2)
+    run(engine, *REQUESTS)
+    assert (engine.scheduler.step_tokens, engine.scheduler.max_sequences) == (256, 256)
+
+
+def test_a_request_that_fails_even_alone_ends_and_the_worker_goes_on(monkeypatch):
+    engine = table_engine(TABLE)
+    starve(monkeypatch, engine.target, "forward", lambda batch: batch.positions.max() > 40)
+    long, short = run(engine, REQUESTS[7], REQUESTS[0])
+    assert isinstance(long.error, Overloaded)
+    assert answers([short]) == answers([ask(table_engine(TABLE), **REQUESTS[0])])
+
+
+def test_a_stateful_plugin_is_never_asked_twice_for_one_token(monkeypatch):
+    engine = table_engine(TABLE, plugins={"stateful": Stateful})
+    starve(
+        monkeypatch, engine.verifier.sampler, "draw", lambda rows, logits: len(rows) == 2 and rows[0].slot.count == 1
+    )
+    stateful, plain = run(engine, {**REQUESTS[0], "processors": [{"name": "stateful"}]}, REQUESTS[1])
+    assert isinstance(stateful.error, Overloaded)
+    assert (plain.error, len(plain.tokens)) == (None, 30)

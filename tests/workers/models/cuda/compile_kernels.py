@@ -1,0 +1,103 @@
+"""Compile every kernel for one GPU architecture, through the launches that the product itself makes.
+
+    python -m tests.workers.models.cuda.compile_kernels 80
+
+Triton is told that it has that GPU, and each launch stops short of running. Prints what was compiled, as JSON.
+This is a process of its own because Triton chooses between compiler and interpreter when it is imported.
+"""
+
+import json
+import re
+import subprocess
+import sys
+import tempfile
+from types import SimpleNamespace
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from tandem.workers.models.architectures.llama import Llama
+from tandem.workers.models.base import Batch, Span
+from tandem.workers.models.cuda.attention import Heads
+from tandem.workers.models.cuda.kv_cache import Pool
+from tandem.workers.models.cuda.ops import GpuLlama
+from tandem.workers.sampling import cuda_kernels
+from tandem.workers.scheduling.blocks import blocks_for
+
+META = torch.device("meta")
+
+
+class NoWeights:
+    def __contains__(self, key):
+        return False
+
+    def read(self, key, *shape):
+        return torch.empty(shape, device=META)
+
+
+def batch_of(*pieces):
+    return Batch.pack([Span([0] * new, past, range(blocks_for(past + new)), 1) for past, new in pieces])
+
+
+def llama(width, inner, heads, kv_heads, size, *, norms, window, dtype):
+    shape = Llama(
+        1000, width, inner, 2, heads, kv_heads, size, 1e-5, False, norms, (window,) * 2, torch.ones(size // 2), 1
+    )
+    model = GpuLlama(shape, NoWeights(), 4096, META, dtype)
+    model.allocate(256)
+    return model
+
+
+def sample(rows, vocab):
+    logits = torch.empty(rows, vocab, device=META)
+    cuda_kernels.truncate(logits, [2] * rows, [0.5] * rows, [-1.0] * rows)
+    cuda_kernels.draw(logits, [2**64 - 1] * rows)
+
+
+def describe(kernel):
+    with tempfile.NamedTemporaryFile() as file:
+        file.write(kernel.asm["cubin"])
+        file.flush()
+        usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)
+    return {
+        "name": kernel.name,
+        "shared": kernel.metadata.shared,
+        "spilled": int(re.search(r"STACK:(\d+)", usage)[1]),
+        "tensor_cores": "mma" in kernel.asm["ptx"],
+        "target": re.search(r"\.target (\w+)", kernel.asm["ptx"])[1],
+    }
+
+
+def main(capability):
+    compiled, launch = {}, triton.JITFunction.run
+
+    def compile_only(self, *args, grid, warmup, **options):
+        kernel = launch(self, *args, grid=grid, warmup=True, **options)
+        compiled[kernel.hash] = kernel
+
+    triton.JITFunction.run = compile_only
+    target = GPUTarget("cuda", capability, 32)
+    triton.runtime.driver.set_active(
+        SimpleNamespace(get_current_target=lambda: target, get_current_device=int, get_current_stream=int)
+    )
+    large = llama(4096, 14336, 32, 8, 128, norms=False, window=None, dtype=torch.bfloat16)
+    odd = llama(896, 4864, 14, 2, 80, norms=True, window=1024, dtype=torch.float16)
+    for model in (large, odd):
+        model.forward(batch_of((0, 1)))
+    sample(1, 4)
+    for size in (256, 512):
+        heads = Heads(8, 4, size, 0.1, 512, 50.0, torch.empty(8, device=META))
+        pool = Pool([heads], META, torch.bfloat16)
+        pool.allocate(1)
+        pool.attend(0, torch.empty(1, 8 * size, dtype=torch.bfloat16, device=META), pool.lay_out(batch_of((0, 1))))
+    at_start = len(compiled)
+    for pieces in ([(3000, 5)], [(17, 1)] * 33, [(0, 601), (9, 2)]):
+        large.forward(batch_of(*pieces))
+    for rows, vocab in ((1, 128256), (16, 50257), (5, 4096)):
+        sample(rows, vocab)
+    print(json.dumps({"kernels": [describe(each) for each in compiled.values()], "late": len(compiled) - at_start}))
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]))

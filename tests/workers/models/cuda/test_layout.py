@@ -1,0 +1,30 @@
+import numpy as np
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tandem.workers.models.base import Batch, Span
+from tandem.workers.models.cuda.layout import ITEM_FIELDS, MOST_PARTS, NO_SLOT, TILE, Frame
+from tandem.workers.scheduling.blocks import blocks_for
+
+
+@given(
+    pieces=st.lists(st.tuples(st.integers(0, 130_000), st.integers(1, 40)), min_size=1, max_size=8),
+    spare=st.integers(0, 70),
+    padding=st.integers(0, 5),
+)
+def test_every_row_has_each_of_its_parts_once_and_all_fit_the_frame(pieces, spare, padding):
+    batch = Batch.pack([Span([1] * new, past, range(blocks_for(past + new)), 1) for past, new in pieces])
+    tight = Frame.around(batch, spare)
+    frame = Frame(tight.rows + padding, tight.tiles + padding, spare)
+    layout = frame.view(torch.from_numpy(frame.fill(batch)))
+    partials, written = layout.partials.tolist(), []
+    for first, count, _, part, parts in layout.items.view(-1, ITEM_FIELDS).tolist():
+        assert count <= TILE and parts <= MOST_PARTS
+        assert all(partials[row + 1] - partials[row] == parts for row in range(first, first + count))
+        written += (partials[row] + part for row in range(first, first + count))
+    assert sorted(written) == list(range(partials[-1]))
+    assert partials[-1] <= frame.rows + TILE * spare
+    assert (np.diff(partials) > 0).tolist() == [True] * tight.rows + [False] * padding
+    assert layout.slots.tolist() == batch.positions.tolist() + [NO_SLOT] * padding
+    assert all(view.storage_offset() % 4 == 0 for view in layout)

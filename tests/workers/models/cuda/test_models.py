@@ -1,0 +1,91 @@
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+pytest.importorskip("triton", reason="Triton has no build for this platform, or is not installed")
+
+from tandem.workers.errors import StartupError
+from tandem.workers.models.base import Batch, Span
+from tandem.workers.models.cuda import graphs
+from tandem.workers.models.cuda.ops import GpuLlama
+from tests.workers.models.cuda.models import VOCAB, load, save_random
+
+pytestmark = pytest.mark.usefixtures("quiet_interpreter")
+
+YARN = {"rope_type": "yarn", "rope_theta": 100.0, "factor": 2.0, "original_max_position_embeddings": 32}
+FUSED = {
+    "llama": {"attention_bias": True, "mlp_bias": True, "rope_parameters": YARN},
+    "mistral": {"sliding_window": 3, "num_attention_heads": 4, "num_key_value_heads": 2, "num_hidden_layers": 1},
+    "qwen3": {"head_dim": 20, "tie_word_embeddings": True, "num_attention_heads": 3, "num_hidden_layers": 1},
+}
+STOCK = {
+    "gpt2": {"num_key_value_heads": 2, "num_hidden_layers": 1},
+    "gemma2": {"head_dim": 16, "sliding_window": 3, "attn_logit_softcapping": 1.0, "query_pre_attn_scalar": 4},
+    "gpt_oss": {"head_dim": 16, "num_local_experts": 2, "num_experts_per_tok": 1, "num_hidden_layers": 1},
+}
+A, B = [5, 9, 2, 77, 31, 8], [40, 3, 3]
+
+
+def poison(model):
+    for tensor in (*model._pool.keys, *model._pool.values):
+        tensor.fill_(torch.nan)
+
+
+@pytest.mark.parametrize("kind", [*FUSED, *STOCK])
+def test_packed_and_paged_logits_are_those_of_transformers(kind, tmp_path):
+    module = save_random(tmp_path, kind, **(FUSED | STOCK)[kind])
+    a, b = (module(torch.tensor([tokens])).logits[0] for tokens in (A, B))
+    model = load(tmp_path)
+    assert isinstance(model, GpuLlama) == (kind in FUSED)
+    model.allocate(3)
+    assert model.forward(Batch.pack([Span([*A[:3], 1], 0, [2], 0)])).shape == (0, VOCAB)  # its last is rolled back
+    logits = model.forward(Batch.pack([Span(B, 0, [1], 1), Span(A[3:], 3, [2], 3)]))
+    torch.testing.assert_close(logits, torch.cat([b[-1:], a[3:]]), atol=1e-4, rtol=0)
+
+
+def test_padding_and_what_earlier_batches_left_in_the_static_array_change_nothing(tmp_path, monkeypatch):
+    save_random(tmp_path, "llama", num_hidden_layers=1)
+    batches = [
+        [Span(A, 0, [1], 2), Span(B[:2], 0, [3], 1)],  # fills the frame of 8
+        [Span(A[:5], 6, [1], 5)],  # the same frame, with fewer spans
+        [Span(A * 2, 11, [1, 4], 1), Span(B[2:], 2, [3], 1)],  # across a block's edge
+        [Span(B[:1], 23, [1, 4], 1), Span(B[:2], 3, [3], 2)],
+    ]
+    runs = []
+    for sizes in (graphs.SIZES, (1,)):
+        monkeypatch.setattr(graphs, "SIZES", sizes)
+        model = load(tmp_path)
+        model.allocate(5)
+        poison(model)
+        runs.append(([model.forward(Batch.pack(spans)) for spans in batches], model._pool.keys, model._pool.values))
+    assert all(logits.isfinite().all() for logits in runs[0][0])
+    torch.testing.assert_close(*runs, atol=1e-5, rtol=0, equal_nan=True)  # padding wrote to no slot either
+
+
+@pytest.mark.parametrize("names", [["lm_head"], ["lm_head", "model.embed_tokens"]])
+def test_a_tied_table_is_held_once_under_whichever_names_it_is_stored(names, tmp_path):
+    module = save_random(tmp_path, "llama", tie_word_embeddings=True, num_hidden_layers=1)
+    file = tmp_path / "model.safetensors"
+    tensors = {key: tensor.clone() for key, tensor in load_file(file).items()}
+    table = tensors.pop("model.embed_tokens.weight")
+    save_file(tensors | {f"{name}.weight": table.clone() for name in names}, file)
+    model = load(tmp_path)
+    assert model._head is model._embedding
+    model.allocate(1)
+    logits = model.forward(Batch.pack([Span(B, 0, [0], len(B))]))
+    torch.testing.assert_close(logits, module(torch.tensor([B])).logits[0], atol=1e-4, rtol=0)
+
+
+def test_an_index_out_of_range_never_reaches_a_kernel(tmp_path):
+    save_random(tmp_path, "llama")
+    model = load(tmp_path)
+    model.allocate(2)
+    for span, culprit in ((Span([VOCAB], 0, [0], 1), "token id"), (Span([1], 0, [2], 1), "block")):
+        with pytest.raises(ValueError, match=culprit):
+            model.forward(Batch.pack([span]))
+
+
+def test_heads_too_large_for_shared_memory_are_refused_by_name(tmp_path):
+    save_random(tmp_path, "llama", head_dim=1024, num_hidden_layers=1)
+    with pytest.raises(StartupError, match=r"llama.*size 1024.*at most 512"):
+        load(tmp_path)

@@ -1,0 +1,222 @@
+"""Whole answers of the real engine against their exact distribution, worked out here without it."""
+
+import math
+import re
+from collections import Counter
+from dataclasses import replace
+from functools import cache
+from itertools import product
+
+import numpy as np
+import pytest
+from pydantic import BaseModel
+from scipy.stats import chisquare
+
+from tandem import LogitsProcessor
+from tandem.workers.processors.chain import Chain
+from tandem.workers.sampling.sampler import Sampler
+from tandem.workers.speculation.drafter import Drafter
+from tests.workers.harness import run, table_engine
+
+END, A, B, C, SPACE = range(5)
+SPELLED = ["", "a", "b", "c", " "]
+PROMPT = (A, B, C, A, B, B, A, C, SPACE, A, B)
+LENGTH = 4
+SAMPLES = 1024
+THRESHOLD = 1e-5  # of the p-value; the samples are seeded, but follow this machine's rounding
+
+_random = np.random.default_rng(5)
+TARGET = _random.normal(0, 1.0, (5, 5, 5)) + np.array([-1.5, 0.4, 0.4, 0, -0.8])
+DRAFTS = {"good": TARGET + _random.normal(0, 0.5, TARGET.shape), "hostile": -1.5 * TARGET, "ngram": "ngram"}
+
+
+class Momentum(LogitsProcessor):
+    """Adds half of the row that it returned last: its state is made of the logits that it saw."""
+
+    class Params(BaseModel):
+        pass
+
+    last = 0.0
+
+    def __call__(self, tokens, logits):
+        self.last = logits + 0.5 * self.last
+        return self.last.clone()
+
+
+def named(name, params="{}"):
+    return {"processors": [{"name": name, "params_json": params}]}
+
+
+RULES = {
+    "plain": {},
+    "temperature": {"temperature": 0.6},
+    "top_k": {"top_k": 2},
+    "top_p": {"top_p": 0.7},
+    "min_p": {"min_p": 0.3},
+    "repetition": {"repetition_penalty": 2.5},
+    "frequency": {"frequency_penalty": 1.5},
+    "presence": {"presence_penalty": 2.0},
+    "bias": {"logit_bias": {END: 1.0, A: -1.5}},
+    "bad_words": {"bad_words": ["c", "ba"]},
+    "allowed": {"allowed_token_ids": [END, A, C]},
+    "min_tokens": {"min_tokens": 3, "logit_bias": {END: 3.0}},
+    "stops": {"stop": ["ab"], "stop_token_ids": [SPACE]},
+    "no_repeat_ngram": named("no_repeat_ngram", '{"size": 3}'),
+    "dry": named("dry", '{"multiplier": 1.5, "base": 1.75, "allowed_length": 1, "sequence_breakers": []}'),
+    "regex": {"regex": "(a|bc|cb)+"},
+    "plugin": named("momentum"),
+    "soft_mix": {"temperature": 1.3, "top_p": 0.9, "repetition_penalty": 1.4, "frequency_penalty": 0.7}
+    | {"logit_bias": {C: 0.8}},
+    "hard_mix": {"temperature": 0.8, "top_k": 3, "min_p": 0.05, "presence_penalty": 1.0, "min_tokens": 2}
+    | {"bad_words": ["aa"], **named("momentum")},
+}
+
+
+def repeat_length(text, token):
+    """The longest tail of `text` that `token` has followed before."""
+    lengths = [
+        n for n in range(1, len(text)) for at in range(len(text) - n) if text[at : at + n + 1] == (*text[-n:], token)
+    ]
+    return max(lengths, default=0)
+
+
+def soft_rules(rules, output, state):
+    text = PROMPT + output
+    logits = TARGET[text[-2], text[-1]].copy()
+    for token, bias in rules.get("logit_bias", {}).items():
+        logits[token] += bias
+    for token in set(text):
+        logits[token] *= rules.get("repetition_penalty", 1) ** (-1 if logits[token] > 0 else 1)
+    for token, count in Counter(output).items():
+        logits[token] -= count * rules.get("frequency_penalty", 0) + rules.get("presence_penalty", 0)
+    for name in (processor["name"] for processor in rules.get("processors", ())):
+        if name == "momentum":
+            state = logits + 0.5 * state
+            logits = state.copy()
+        for token in range(5):
+            length = repeat_length(text, token)
+            if name == "no_repeat_ngram" and length >= 2:
+                logits[token] = -math.inf
+            if name == "dry" and length >= 1:
+                logits[token] -= 1.5 * 1.75 ** (length - 1)
+    return logits, state
+
+
+def is_banned(rules, output, token):
+    written = "".join(SPELLED[t] for t in output)
+    if token not in rules.get("allowed_token_ids", range(5)):
+        return True
+    if token == END:
+        return len(output) < rules.get("min_tokens", 0) or not re.fullmatch(rules.get("regex", ".*"), written)
+    written += SPELLED[token]
+    if "regex" in rules and not any(re.fullmatch(rules["regex"], written + rest) for rest in ("", "b", "c")):
+        return True
+    return ("".join(SPELLED[t] for t in PROMPT) + written).endswith(tuple(rules.get("bad_words", ())))
+
+
+def next_token_odds(rules, output, state):
+    logits, state = soft_rules(rules, output, state)
+    logits[[token for token in range(5) if is_banned(rules, output, token)]] = -math.inf
+    weights = np.exp((logits - logits.max()) / rules.get("temperature", 1))
+    order = np.argsort(-weights)
+    weights[order[rules.get("top_k", 5) :]] = 0
+    before = (np.cumsum(weights[order]) - weights[order]) / weights.sum()
+    weights[order[before >= rules.get("top_p", 2)]] = 0
+    weights[weights < rules.get("min_p", 0)] = 0
+    return weights / weights.sum(), state
+
+
+@cache
+def exact(name):
+    rules, answers = RULES[name], {}
+
+    def walk(output, chance, state):
+        ended = output[-1:] and output[-1] in (END, *rules.get("stop_token_ids", ()))
+        if ended or len(output) == LENGTH or "".join(SPELLED[t] for t in output).endswith(tuple(rules.get("stop", ()))):
+            answers[output] = chance
+            return
+        odds, state = next_token_odds(rules, output, state)
+        for token in np.flatnonzero(odds):
+            walk((*output, int(token)), chance * odds[token], state)
+
+    walk((), 1.0, 0.0)
+    return answers
+
+
+def p_value(engine, name, *, seeded=False, samples=SAMPLES, draft_tokens=3):
+    base = {"prompt_token_ids": PROMPT, "max_tokens": LENGTH, "temperature": 1, "n": 128, "draft_tokens": draft_tokens}
+    results = run(engine, *({**base, **RULES[name], "seed": i if seeded else None} for i in range(samples // 128)))
+    assert [result.error for result in results if result.error] == []
+    assert sum(result.drafted for result in results) > 0
+    seen, answers = Counter(tuple(choice.tokens) for result in results for choice in result.choices), exact(name)
+    if not seen.keys() <= answers.keys():
+        return 0.0
+    bins = [[0, 0.0]]  # neighbouring answers are pooled until each bin expects at least 20
+    for answer in sorted(answers, key=lambda answer: (answers[answer] * samples < 20, answer)):
+        if bins[-1][1] >= 20:
+            bins.append([0, 0.0])
+        bins[-1][0] += seen[answer]
+        bins[-1][1] += answers[answer] * samples
+    if bins[-1][1] < 20:
+        bins[-2:] = [np.sum(bins[-2:], axis=0)]
+    return chisquare(*np.transpose(bins)).pvalue
+
+
+def engine_with(draft):
+    return table_engine(
+        TARGET, DRAFTS[draft], {"momentum": Momentum}, max_sequences=1024, step_tokens=8192, max_context=32
+    )
+
+
+@pytest.mark.parametrize(("rules", "draft", "rule"), list(product(RULES, DRAFTS, ["rejection", "shared_noise"])))
+def test_answers_follow_the_exact_distribution(rules, draft, rule):
+    assert p_value(engine_with(draft), rules, seeded=rule == "shared_noise") > THRESHOLD
+
+
+@pytest.mark.parametrize("rules", ["plain", "soft_mix", "stops", "bad_words"])
+def test_verifying_all_depths_in_one_wave_is_exact(rules):
+    engine = engine_with("good")
+    engine.verifier.waves = True
+    assert p_value(engine, rules) > THRESHOLD
+
+
+@pytest.mark.parametrize("draft", ["good", "hostile"])
+def test_giving_rows_only_to_guesses_that_look_likely_is_exact(draft):
+    engine = engine_with(draft)
+    engine.planner.rows_worth = lambda worths: sum(worth > 0.5 for worth in worths)
+    engine.planner.drafts_worth = len
+    assert p_value(engine, "plain", samples=4 * SAMPLES, draft_tokens=None) > THRESHOLD
+
+
+def test_a_verifier_that_skips_the_processors_on_proposals_is_caught():
+    class Careless(Sampler):
+        def shape(self, rows, logits):
+            return super().shape([replace(row, chain=Chain([])) if row.depth else row for row in rows], logits)
+
+    engine = engine_with("good")
+    engine.verifier.sampler = Careless(engine.target.device, seed=1)
+    assert p_value(engine, "frequency") < THRESHOLD
+
+
+def test_a_verifier_that_uses_the_unprocessed_q_is_caught(monkeypatch):
+    honest = Drafter._sample
+
+    def with_raw_q(self, lanes, logits):
+        raw = logits.softmax(-1)
+        return {
+            lane: replace(guess, q=q) for (lane, guess), q in zip(honest(self, lanes, logits).items(), raw, strict=True)
+        }
+
+    monkeypatch.setattr(Drafter, "_sample", with_raw_q)
+    assert p_value(engine_with("good"), "frequency") < THRESHOLD
+
+
+def test_a_drafter_that_drops_a_proposal_after_seeing_it_is_caught(monkeypatch):
+    honest = Drafter._sample
+
+    def picky(self, lanes, logits):
+        guesses = honest(self, lanes, logits)
+        return {lane: guess if guess.q[guess.token] == guess.q.max() else None for lane, guess in guesses.items()}
+
+    monkeypatch.setattr(Drafter, "_sample", picky)
+    assert p_value(engine_with("good"), "plain") < THRESHOLD

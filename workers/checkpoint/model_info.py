@@ -1,0 +1,76 @@
+"""What is known of a model without its weights: tokenizer, sizes, end tokens, sampling defaults."""
+
+from __future__ import annotations
+
+import json
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from tandem.workers.checkpoint.hub import fetch
+from tandem.workers.checkpoint.token_bytes import TokenBytes
+from tandem.workers.errors import StartupError, quote
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+SAMPLING_DEFAULTS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
+CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length")
+FALLBACK_CONTEXT = 2048
+
+
+@dataclass(frozen=True, eq=False)
+class ModelInfo:
+    name: str
+    tokenizer: PreTrainedTokenizerBase
+    vocab_size: int  # columns of the logits, which may be padded past the tokenizer's last id
+    max_context: int
+    end_token_ids: tuple[int, ...]
+    defaults: dict[str, float] = field(default_factory=dict)
+
+    @cached_property
+    def token_bytes(self) -> TokenBytes:
+        return TokenBytes(self.tokenizer, self.vocab_size)
+
+    @classmethod
+    def load(cls, name: str) -> ModelInfo:
+        folder = fetch(name, weights=False)
+        from transformers import AutoConfig, AutoTokenizer
+
+        try:
+            config = AutoConfig.from_pretrained(folder, trust_remote_code=False).get_text_config()
+            tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+            generation = _read_json(folder / "generation_config.json")
+        except Exception as error:  # transformers has no one type for a folder that it cannot read
+            cause = " ".join(str(error).split())[:200]
+            raise StartupError(f"model {quote(name)} cannot be read: {cause}") from None
+        if not getattr(tokenizer, "is_fast", False):
+            raise StartupError(f"model {quote(name)} needs a tokenizer.json: save its tokenizer with transformers")
+        sizes = (getattr(config, key, None) for key in CONTEXT_KEYS)
+        ends = generation.get("eos_token_id", getattr(config, "eos_token_id", None))
+        ends = [*(ends if isinstance(ends, list) else [ends]), tokenizer.eos_token_id]
+        return cls(
+            name=name,
+            tokenizer=tokenizer,
+            vocab_size=config.vocab_size,
+            max_context=next(filter(None, sizes), FALLBACK_CONTEXT),
+            end_token_ids=tuple(dict.fromkeys(end for end in ends if end is not None and end < config.vocab_size)),
+            defaults={key: generation[key] for key in SAMPLING_DEFAULTS if generation.get(key) is not None},
+        )
+
+    def check_draft(self, draft: ModelInfo) -> None:
+        """Refuse a draft whose ids mean other tokens. Either vocabulary may go on past the other."""
+        ours, theirs = (
+            {i: token for token, i in model_info.tokenizer.get_vocab().items()} for model_info in (self, draft)
+        )
+        for token_id in sorted(ours.keys() & theirs.keys()):
+            if ours[token_id] != theirs[token_id]:
+                raise StartupError(
+                    f"draft {quote(draft.name)} has another tokenizer than {quote(self.name)} (token {token_id} is "
+                    f"{quote(theirs[token_id])}, not {quote(ours[token_id])}): use a draft of its family, or 'ngram'"
+                )
+
+
+def _read_json(path: Path) -> dict[str, Any]:
+    return dict(json.loads(path.read_bytes())) if path.is_file() else {}

@@ -1,0 +1,65 @@
+"""From a job to its sequences. Slow processors, such as grammars, are built off the step loop."""
+
+import threading
+import time
+from collections.abc import Iterator
+from concurrent.futures import FIRST_COMPLETED, Future, wait
+
+from tandem.workers.checkpoint.model_info import ModelInfo
+from tandem.workers.errors import ProcessorError, RequestError
+from tandem.workers.processors.builder import ChainBuilder
+from tandem.workers.processors.faults import describe
+from tandem.workers.protocol import Job
+from tandem.workers.scheduling.sequence import Sequence
+
+BUILD_SECONDS = 60.0
+IDLE_WAIT_SECONDS = 0.01
+
+Built = list[Sequence] | RequestError
+
+
+class Admission:
+    def __init__(self, model_info: ModelInfo, chains: ChainBuilder) -> None:
+        self._model_info = model_info
+        self._chains = chains
+        self._building: dict[str, tuple[Future[Built], float]] = {}  # with its deadline
+
+    def add(self, job: Job) -> None:
+        future: Future[Built] = Future()
+        self._building[job.id] = future, time.monotonic() + BUILD_SECONDS
+        if self._chains.is_slow(job.request):
+            # A thread of its own, so that a constructor that never returns holds up no other job.
+            threading.Thread(target=self._build, args=(job, future), name="tandem-build", daemon=True).start()
+        else:
+            self._build(job, future)
+
+    def drop(self, job_id: str) -> None:
+        self._building.pop(job_id, None)
+
+    def collect(self, *, idle: bool) -> Iterator[tuple[str, Built]]:
+        """The jobs that are built, or have failed. An idle engine waits a moment for one."""
+        if idle and self._building:
+            wait([future for future, _ in self._building.values()], IDLE_WAIT_SECONDS, FIRST_COMPLETED)
+        for job_id, (future, deadline) in list(self._building.items()):
+            if future.done():
+                del self._building[job_id]
+                yield job_id, future.result()
+            elif time.monotonic() > deadline:
+                del self._building[job_id]
+                yield job_id, ProcessorError(f"its processors were not built within {BUILD_SECONDS:.0f} s")
+
+    def _build(self, job: Job, future: Future[Built]) -> None:
+        choices = [index for index in range(job.request.n) if not (job.progress and job.progress[index].finished)]
+        sequences: list[Sequence] = []
+        try:
+            for index in choices:
+                if job.id not in self._building:  # cancelled, or given up on
+                    return
+                chain = self._chains.build(job.request, like=sequences[0].chain if sequences else None)
+                sequences.append(Sequence(job, index, chain, self._model_info))
+        except RequestError as error:
+            future.set_result(error)
+        except Exception as error:
+            future.set_result(RequestError(f"the request could not be set up: {describe(error)}"))
+        else:
+            future.set_result(sequences)

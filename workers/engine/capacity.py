@@ -1,0 +1,113 @@
+"""How many blocks the KV pool gets, how large a step may be, and what gives way when memory runs out."""
+
+from dataclasses import dataclass
+
+import psutil
+import torch
+
+from tandem.workers.config import EngineConfig
+from tandem.workers.errors import StartupError
+from tandem.workers.models.base import BLOCK_SIZE, Model
+from tandem.workers.models.cuda.memory import needing_memory, rehearse, spare_bytes
+from tandem.workers.models.machine import free_ram
+from tandem.workers.scheduling.blocks import blocks_for
+from tandem.workers.scheduling.scheduler import Scheduler
+from tandem.workers.scheduling.sequence import Sequence
+from tandem.workers.speculation.verifier import WAVE_ROWS
+
+# Of the memory that is free once the weights are loaded. A host's is shared with the system, the
+# gateway and Ray, which kills workers when it runs short.
+POOL_SHARE = {"cpu": 0.5, "cuda": 0.9}
+STEP_TOKENS = {"cpu": 256, "cuda": 1024}
+ROWS_PER_SEQUENCE = 4  # a pass of the target has room for this many, on average, beyond its token budget
+CATCH_UP_STEPS = 8  # in one pass the draft may catch up on this many times the target's token budget
+WAVE_COPIES = 7  # of a wave's logits, that the verifier holds at once
+CALM_STEPS = 500  # without running out of memory, after which steps may double again
+
+
+@dataclass(frozen=True, slots=True)
+class Capacity:
+    device: str
+    memory_bytes: int  # all that the device has
+    blocks: int
+    step_tokens: int
+
+
+def provision(config: EngineConfig, max_context: int, target: Model, draft: Model | None) -> Capacity:
+    """Give both models their pools, or raise `StartupError`."""
+    device, models = target.device, [model for model in (target, draft) if model]
+    step_tokens = config.step_tokens or STEP_TOKENS[device.type]
+    if device.type == "cuda":
+        card = torch.cuda.get_device_properties(device)
+        name, total, free = f"cuda ({card.name})", card.total_memory, _profile(config, step_tokens, target, draft)
+    else:
+        name, total, free = "cpu", psutil.virtual_memory().total, free_ram()
+    blocks = pool_blocks(config, max_context, sum(model.block_bytes for model in models), free, device.type)
+    with needing_memory(f"a KV pool of {blocks * BLOCK_SIZE} tokens", "lower --kv-cache-tokens or --memory-share"):
+        for model in models:
+            model.allocate(blocks)
+    return Capacity(name, total, blocks, step_tokens)
+
+
+def _profile(config: EngineConfig, step_tokens: int, target: Model, draft: Model | None) -> int:
+    """The bytes of this worker's share that are free at the height of its largest step."""
+    most, device = config.max_sequences, target.device
+    rows = step_tokens + ROWS_PER_SEQUENCE * most
+    with needing_memory(f"a step of {rows} rows", "lower --step-tokens or --max-sequences"):
+        for model in filter(None, (target, draft)):
+            model.allocate(1)  # both first: this empties torch's cache, which is about to keep the count
+        sampled = WAVE_COPIES * min(WAVE_ROWS, rows)
+        if draft:
+            rehearse(draft, CATCH_UP_STEPS * step_tokens + most, most)
+            sampled += rows  # the distribution of each guess
+        logits = rehearse(target, rows, rows)
+        torch.empty((sampled, logits.shape[1]), device=device)
+    return spare_bytes(device, config.memory_share)
+
+
+def pool_blocks(config: EngineConfig, max_context: int, block_bytes: int, free_bytes: int, device: str) -> int:
+    """At least enough for one sequence of `max_context` tokens, or `StartupError`."""
+    if device == "cpu":  # of a GPU, only the worker's own share is counted as free
+        free_bytes = int(free_bytes * config.memory_share)
+    fitting = free_bytes // block_bytes
+    if config.kv_cache_tokens:
+        blocks, setting = blocks_for(config.kv_cache_tokens), "--kv-cache-tokens"
+    else:
+        fitting = int(fitting * (1 + POOL_SHARE[device]) / 2)
+        usual = int(free_bytes * POOL_SHARE[device]) // block_bytes
+        least = blocks_for(max_context)
+        blocks, setting = max(least, min(usual, least * config.max_sequences)), "--max-context"
+    if blocks > fitting:
+        raise StartupError(
+            f"too little memory: a KV pool of {blocks * BLOCK_SIZE} tokens needs {blocks * block_bytes / 1e9:.1f} GB, "
+            f"and {fitting * block_bytes / 1e9:.1f} GB can be spared: set {setting} to at most {fitting * BLOCK_SIZE}"
+        )
+    return blocks
+
+
+class Backoff:
+    """The pool is allocated once, so a step that runs out of memory can only be made smaller."""
+
+    def __init__(self, scheduler: Scheduler[Sequence]) -> None:
+        self._scheduler = scheduler
+        self._limits = scheduler.step_tokens, scheduler.max_sequences
+        self._calm = 0
+
+    def shrink(self) -> Sequence | None:
+        """Halve the steps, and preempt whoever no longer fits. Returns the sequence that failed even alone."""
+        scheduler, self._calm = self._scheduler, 0
+        if len(scheduler.running) == scheduler.step_tokens == scheduler.max_sequences == 1:
+            return scheduler.running[0]
+        scheduler.step_tokens = max(1, scheduler.step_tokens // 2)
+        scheduler.max_sequences = max(1, len(scheduler.running) // 2)
+        while len(scheduler.running) > scheduler.max_sequences:
+            scheduler.preempt()
+        return None
+
+    def relax(self) -> None:
+        """Count a step that had enough memory."""
+        scheduler = self._scheduler
+        self._calm += 1
+        if self._calm % CALM_STEPS == 0:
+            scheduler.step_tokens = min(self._limits[0], 2 * scheduler.step_tokens)
+            scheduler.max_sequences = min(self._limits[1], 2 * scheduler.max_sequences)

@@ -1,0 +1,173 @@
+"""Tandem's own engine: continuous batching with speculation, in one loop."""
+
+import threading
+import time
+from typing import ClassVar
+
+import torch
+
+from tandem.workers.config import NO_DRAFT, EngineConfig
+from tandem.workers.engine.admission import Admission
+from tandem.workers.engine.capacity import Backoff, provision
+from tandem.workers.errors import Overloaded, RequestError
+from tandem.workers.frontend.preprocessor import Preprocessor
+from tandem.workers.models.base import BLOCK_SIZE, Batch, Model
+from tandem.workers.models.load import load_model
+from tandem.workers.protocol import EngineStats, Failed, Finished, Job, Output, Piece
+from tandem.workers.request import Request
+from tandem.workers.sampling.sampler import Sampler
+from tandem.workers.scheduling.blocks import BlockPool
+from tandem.workers.scheduling.scheduler import Scheduler
+from tandem.workers.scheduling.sequence import Sequence
+from tandem.workers.speculation.batch import Slot
+from tandem.workers.speculation.costs import DRAFT_ROWS, TARGET_ROWS, CostCurve
+from tandem.workers.speculation.drafter import Drafter
+from tandem.workers.speculation.planner import Planner
+from tandem.workers.speculation.verifier import Verdict, Verifier
+
+
+class SpeculativeEngine:
+    honours: ClassVar[frozenset[str]] = frozenset(Request.model_fields)
+    can_resume: ClassVar[bool] = True
+
+    def step(self) -> list[Output]:
+        outputs = self._admit()
+        slots = [Slot(sequence, count) for sequence, count in self.scheduler.schedule()]
+        if not slots:
+            return outputs
+        started = time.perf_counter()
+        with torch.no_grad():
+            try:
+                self.drafter.propose(slots)
+                drafted = time.perf_counter()
+                logits = self.target.forward(Batch.pack([slot.span() for slot in slots]))
+            except torch.OutOfMemoryError:  # no sequence has changed yet
+                return outputs + self._adapt(starved=True)
+            verdicts = self.verifier.verify(slots, logits)
+        self._learn(verdicts, drafted - started, time.perf_counter() - drafted)
+        return outputs + self._commit(verdicts) + self._adapt(starved=any(verdict.starved for verdict in verdicts))
+
+    def add(self, job: Job) -> None:
+        self._admission.add(job)
+
+    def abort(self, job_id: str) -> None:
+        self._admission.drop(job_id)
+        for sequence in self._jobs.pop(job_id, ()):
+            self.scheduler.remove(sequence)
+
+    def stats(self) -> EngineStats:
+        pool = self.scheduler.pool
+        return EngineStats(
+            device=self.capacity.device,
+            device_memory_bytes=self.capacity.memory_bytes,
+            used_blocks=pool.total - pool.free,
+            total_blocks=pool.total,
+            fork_failures=self.drafter.fork_failures,
+            preemptions=self.scheduler.preemptions,
+            registry=self._fingerprints,
+        )
+
+    def setup(self, config: EngineConfig) -> None:
+        preprocessor = Preprocessor.load(config)
+        target = load_model(config.model, config)
+        draft = load_model(config.draft_model, config, draft=True) if config.draft_model else None
+        self.assemble(config, preprocessor, target, draft)
+
+    def assemble(
+        self,
+        config: EngineConfig,
+        preprocessor: Preprocessor,
+        target: Model,
+        draft: Model | None,
+        seed: int | None = None,
+        *,
+        as_gpu: bool = False,
+    ) -> None:
+        """Set up around models that are already loaded. `seed` fixes what unseeded requests draw.
+
+        With `as_gpu`, models on CPU are sampled and verified as a GPU's are, in Triton's interpreter.
+        """
+        self.preprocessor, self.target = preprocessor, target
+        model_info, device = preprocessor.model_info, target.device
+        self.capacity = provision(config, preprocessor.max_context, target, draft)
+        blocks, step_tokens = self.capacity.blocks, self.capacity.step_tokens
+        self.planner = Planner(
+            CostCurve.measure(target, TARGET_ROWS, blocks * BLOCK_SIZE),
+            CostCurve.measure(draft, DRAFT_ROWS, blocks * BLOCK_SIZE) if draft else None,
+        )
+        sampler = Sampler(device, seed, as_gpu=as_gpu)
+        self.scheduler: Scheduler[Sequence] = Scheduler(BlockPool(blocks), step_tokens, config.max_sequences)
+        self._backoff = Backoff(self.scheduler)
+        lookups = config.draft_source != NO_DRAFT
+        self.drafter = Drafter(draft, target.vocab_size, sampler, self.scheduler, self.planner, lookups=lookups)
+        self.verifier = Verifier(sampler, model_info.token_bytes, waves=as_gpu or device.type != "cpu")
+        self._admission = Admission(model_info, preprocessor.chains)
+        self._fingerprints = preprocessor.registry.fingerprints()
+        self._jobs: dict[str, list[Sequence]] = {}  # each one's unfinished choices
+        threading.Thread(target=preprocessor.chains.warm, name="tandem-warm", daemon=True).start()
+
+    def _admit(self) -> list[Output]:
+        outputs: list[Output] = []
+        for job_id, built in self._admission.collect(idle=not self._jobs):
+            if isinstance(built, RequestError):
+                outputs.append(Failed(job_id, built))
+            elif built:
+                self._jobs[job_id] = built
+                for sequence in built:
+                    self.scheduler.add(sequence)
+        return outputs
+
+    def _adapt(self, *, starved: bool) -> list[Output]:
+        if not starved:
+            self._backoff.relax()
+        elif hopeless := self._backoff.shrink():
+            self.abort(hopeless.job.id)
+            return [Failed(hopeless.job.id, Overloaded("the GPU has no memory left for one token of this request"))]
+        return []
+
+    def _learn(self, verdicts: list[Verdict], draft_seconds: float, target_seconds: float) -> None:
+        for verdict in verdicts:
+            self.drafter.learn(verdict.slot, verdict.tokens)
+        if all(verdict.slot.count == 1 and verdict.tokens for verdict in verdicts):
+            self.planner.target_cost.observe(self.planner.rows, target_seconds)
+            self.planner.finish(sum(len(verdict.tokens) for verdict in verdicts), draft_seconds + target_seconds)
+
+    def _commit(self, verdicts: list[Verdict]) -> list[Output]:
+        errors = {verdict.slot.sequence.job.id: verdict.error for verdict in reversed(verdicts) if verdict.error}
+        outputs: list[Output] = []
+        counted: set[str] = set()
+        for verdict in verdicts:
+            slot, sequence = verdict.slot, verdict.slot.sequence
+            job_id = sequence.job.id
+            # Rolling the cache back past a rejection is no more than this count.
+            self.scheduler.advance(sequence, min(slot.end + verdict.accepted, len(sequence.tokens) - slot.samples))
+            self.scheduler.advance_draft(sequence, slot.draft_computed)
+            sequence.next_row = max(sequence.next_row, sequence.computed)
+            if verdict.tokens:
+                outputs.append(_piece(verdict, counts_step=job_id not in counted))
+                counted.add(job_id)
+            if sequence.finish:
+                self.scheduler.remove(sequence)
+                self._jobs[job_id].remove(sequence)
+                if not self._jobs[job_id]:
+                    del self._jobs[job_id]
+        for job_id, error in errors.items():
+            self.abort(job_id)
+            outputs.append(Failed(job_id, error))
+        return outputs
+
+
+def _piece(verdict: Verdict, *, counts_step: bool) -> Piece:
+    sequence = verdict.slot.sequence
+    job_id, text = sequence.job.id, sequence.text.take(final=sequence.finish is not None)
+    piece = (
+        Piece(job_id, text)
+        if sequence.finish is None
+        else Finished(job_id, text, reason=sequence.finish, matched_stop=sequence.matched_stop)
+    )
+    piece.index, piece.token_ids = sequence.index, tuple(verdict.tokens)
+    piece.logprobs, piece.origins = tuple(verdict.logprobs), tuple(verdict.origins)
+    piece.drafted_tokens, piece.target_steps = len(verdict.slot.proposed), int(counts_step)
+    if sequence.index == 0 and sequence.produced == len(verdict.tokens):
+        piece.cached_tokens = sequence.cached or 0
+    return piece

@@ -1,0 +1,109 @@
+"""From a request to a job. Whatever fault can be known before a model runs is refused here."""
+
+import uuid
+from collections.abc import Sequence
+
+from tandem.workers.checkpoint.model_info import ModelInfo
+from tandem.workers.config import EngineConfig
+from tandem.workers.errors import InvalidRequest, StartupError, quote
+from tandem.workers.processors.builder import ChainBuilder
+from tandem.workers.processors.registry import Registry
+from tandem.workers.protocol import Job
+from tandem.workers.request import INPUTS, Message, Request
+
+
+def context_limit(model_info: ModelInfo, config: EngineConfig) -> int:
+    """The most tokens of one sequence. It follows from the config, so all workers agree on it."""
+    for name, limit in (("the model's context", model_info.max_context), ("kv_cache_tokens", config.kv_cache_tokens)):
+        if config.max_context and limit and config.max_context > limit:
+            raise StartupError(f"max_context is {config.max_context}, more than {name} ({limit}): lower it")
+    return config.max_context or min(model_info.max_context, config.kv_cache_tokens or model_info.max_context)
+
+
+class Preprocessor:
+    """Safe to call from several threads. A call can take a while: keep it off an event loop."""
+
+    def __init__(self, model_info: ModelInfo, registry: Registry, max_context: int) -> None:
+        self.model_info = model_info
+        self.registry = registry
+        self.max_context = max_context
+        self.chains = ChainBuilder(model_info, registry)
+        self._longest_token = max(map(len, model_info.tokenizer.get_vocab()))
+
+    @classmethod
+    def load(cls, config: EngineConfig) -> "Preprocessor":
+        """Check all of `config` that needs no weights, or raise `StartupError`."""
+        registry = Registry.load(config.plugins)
+        model_info = ModelInfo.load(config.model)
+        if config.draft_model:
+            model_info.check_draft(ModelInfo.load(config.draft_model))
+        return cls(model_info, registry, context_limit(model_info, config))
+
+    def prepare(self, request: Request) -> Job:
+        [source] = request.given(*INPUTS)
+        prompt = request.prompt_token_ids or self._encode(request, self.max_context * self._longest_token)
+        if not 0 < len(prompt) < self.max_context:
+            raise InvalidRequest(
+                f"{source}: must be 1 to {self.max_context - 1} tokens, to leave room for an answer in the "
+                f"context of {self.max_context} (got {len(prompt)})"
+            )
+        self._check_ids(source, prompt)
+        for name in ("stop_token_ids", "allowed_token_ids", "logit_bias"):
+            self._check_ids(name, list(getattr(request, name)))
+        room = self.max_context - len(prompt)
+        if request.min_tokens > room:
+            raise InvalidRequest(
+                f"min_tokens: must be at most the {room} tokens that the context leaves (got {request.min_tokens})"
+            )
+        job_id = uuid.uuid4().hex
+        defaults = {name: value for name, value in self.model_info.defaults.items() if getattr(request, name) is None}
+        request = request.model_copy(update={**defaults, "request_id": request.request_id or job_id})
+        self.chains.check(request)
+        # No answer is longer than the context, so neither is the useful part of a prediction.
+        prediction = self._ids(request.prediction[: self.max_context * self._longest_token])[: 2 * self.max_context]
+        prediction = tuple(
+            token for token in prediction if token < self.model_info.vocab_size
+        )  # a tokenizer may have more
+        return Job(job_id, request, prompt, min(request.max_tokens or room, room), prediction)
+
+    def tokenize(self, request: Request) -> tuple[int, ...]:
+        """The ids of the request's prompt, whether or not they fit the context."""
+        return request.prompt_token_ids or self._encode(request, None)
+
+    def _encode(self, request: Request, most_chars: int | None) -> tuple[int, ...]:
+        text = self._render(request.messages) if request.prompt is None else request.prompt
+        if most_chars is not None and len(text) > most_chars:
+            raise InvalidRequest(
+                f"{request.given(*INPUTS)[0]}: must be under {self.max_context} tokens, the context "
+                f"(got {len(text)} characters, which cannot be)"
+            )
+        if request.prompt is None:
+            return self._ids(text)  # the template writes whatever start token the model needs
+        ids, start = self._ids(text), self.model_info.tokenizer.bos_token_id
+        wants_start = start is not None and self._ids("a", special=True)[:1] == (start,)
+        return (start, *ids) if wants_start and ids[:1] != (start,) else ids
+
+    def _ids(self, text: str, special: bool = False) -> tuple[int, ...]:
+        if not text:
+            return ()
+        # The batch form releases the interpreter's lock, so a long text stalls no other request.
+        [encoding] = self.model_info.tokenizer.backend_tokenizer.encode_batch_fast([text], add_special_tokens=special)
+        return tuple(encoding.ids)
+
+    def _render(self, messages: Sequence[Message]) -> str:
+        tokenizer = self.model_info.tokenizer
+        if not tokenizer.chat_template:
+            raise InvalidRequest(
+                f"messages: model {quote(self.model_info.name)} has no chat template; send a prompt instead"
+            )
+        turns = [message.model_dump() for message in messages]
+        try:
+            return str(tokenizer.apply_chat_template(turns, tokenize=False, add_generation_prompt=True))
+        except Exception as error:  # a template refuses a conversation by raising whatever it likes
+            raise InvalidRequest(f"messages: the model's chat template refuses them: {quote(str(error))}") from None
+
+    def _check_ids(self, name: str, ids: Sequence[int]) -> None:
+        if ids and max(ids) >= self.model_info.vocab_size:
+            raise InvalidRequest(
+                f"{name}: a token id must be below the vocabulary's size, {self.model_info.vocab_size} (got {max(ids)})"
+            )

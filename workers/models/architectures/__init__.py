@@ -1,0 +1,1 @@
+"""Each architecture, written once over the ops."""

@@ -1,0 +1,1 @@
+"""Compiles kernels written in Python to machine code, and runs them on a thread pool."""

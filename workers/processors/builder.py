@@ -1,0 +1,162 @@
+"""From a request to its chain of processors. The gateway checks; a worker builds."""
+
+import math
+from collections import Counter
+from collections.abc import Iterator
+from subprocess import SubprocessError
+from typing import Any
+
+from pydantic import BaseModel, ValidationError
+
+from tandem.workers.checkpoint.model_info import ModelInfo
+from tandem.workers.errors import InvalidRequest, Unavailable, explain, quote
+from tandem.workers.processors.base import LogitsProcessor
+from tandem.workers.processors.builtin.base import Builtin, Setting, Stage
+from tandem.workers.processors.chain import Chain, Link
+from tandem.workers.processors.faults import blame, describe
+from tandem.workers.processors.grammar.guided import Guided
+from tandem.workers.processors.registry import BUILT_INS, Registry
+from tandem.workers.processors.strict_json import read_json
+from tandem.workers.processors.vocabulary import vocabulary_of
+from tandem.workers.request import Processor, Request
+
+# A field of the request is shorthand for the built-in of its name: the parameter that it fills, and the
+# values that ask for nothing.
+SHORTHANDS: dict[str, tuple[str, tuple[object, ...]]] = {
+    "logit_bias": ("bias", ({},)),
+    "repetition_penalty": ("penalty", (None, 1)),
+    "frequency_penalty": ("penalty", (None, 0)),
+    "presence_penalty": ("penalty", (None, 0)),
+    "allowed_token_ids": ("token_ids", ((),)),
+    "bad_words": ("words", ((),)),
+    "json_schema": ("text", (None,)),
+    "regex": ("pattern", (None,)),
+    "grammar": ("grammar", (None,)),
+    "allowed_texts": ("texts", ((),)),
+    "min_tokens": ("count", (0,)),
+}
+# What can be built between two steps, in about a millisecond.
+QUICK_BAD_WORD_CHARS = 128
+QUICK_TOKEN_IDS = 8192
+QUICK_PARAMS_CHARS = 128
+
+
+class ChainBuilder:
+    """Safe to call from several threads."""
+
+    def __init__(self, model_info: ModelInfo, registry: Registry) -> None:
+        self.model_info = model_info
+        self.registry = registry
+        self._vocabulary = vocabulary_of(model_info)
+
+    def warm(self) -> None:
+        """Pay now what the first constrained request would pay."""
+        self.build(Request(prompt_token_ids=(0,), regex=".*"))
+        self._vocabulary.starts_of(b" ")
+
+    def check(self, request: Request) -> None:
+        """Raise `InvalidRequest` for any fault that can be known before the model runs. No plugin is built."""
+        for name, cls, params, place in self._plan(request):
+            if issubclass(cls, Guided) and _is_built_in(cls):
+                try:
+                    cls.vet(params)
+                except ValueError as error:
+                    raise InvalidRequest(f"{name}: {error}") from None
+                except (OSError, SubprocessError) as error:
+                    raise Unavailable(f"{name}: the server could not try it ({describe(error)}); try again") from None
+                self._link(name, cls, params, place, request)
+
+    def is_slow(self, request: Request) -> bool:
+        """Whether `build` may take so long that it must stay off the step loop."""
+        return (
+            request.constraint is not None
+            or sum(map(len, request.bad_words)) > QUICK_BAD_WORD_CHARS
+            or len(request.allowed_token_ids) > QUICK_TOKEN_IDS
+            or any(
+                named.name not in BUILT_INS
+                or issubclass(BUILT_INS[named.name], Guided)
+                or len(named.params_json) > QUICK_PARAMS_CHARS
+                for named in request.processors
+            )
+        )
+
+    def build(self, request: Request, like: Chain | None = None) -> Chain:
+        """The processors of one choice. Raises `RequestError`.
+
+        `like` is the chain of another choice of the request. Its pure built-ins are shared, not built again.
+        """
+        shared = {link.place: link for link in like.links if link.built_in and link.processor.pure} if like else {}
+        return Chain([shared.get(planned[-1]) or self._link(*planned, request) for planned in self._plan(request)])
+
+    def _plan(self, request: Request) -> list[tuple[str, type[LogitsProcessor], BaseModel, tuple[Stage, int]]]:
+        ranks: Counter[Stage] = Counter()
+        plan = []
+        for name, cls, params, stage in self._wanted(request):
+            plan.append((name, cls, params, (stage, ranks[stage])))
+            ranks[stage] += 1
+        constraints = [name for name, _, _, (stage, _) in plan if stage == Stage.GRAMMAR]
+        if len(constraints) > 1:
+            raise InvalidRequest(
+                f"processors: a request takes at most one constraint (got {' and '.join(constraints)})"
+            )
+        if constraints and (clashes := request.given("stop", "ignore_eos")):
+            raise InvalidRequest(f"{clashes[0]}: cannot be combined with {constraints[0]}, which decides the end")
+        return plan
+
+    def _wanted(self, request: Request) -> Iterator[tuple[str, type[LogitsProcessor], BaseModel, Stage]]:
+        for name, (parameter, idle) in SHORTHANDS.items():
+            if (value := getattr(request, name)) not in idle:
+                built_in = BUILT_INS[name]
+                yield name, built_in, built_in.Params.model_construct(**{parameter: value}), built_in.stage
+        for index, named in enumerate(request.processors):
+            cls = self.registry.get(named.name)
+            # A hard mask runs after every plugin, wherever it is listed.
+            stage = max(cls.stage, Stage.LISTED) if issubclass(cls, Builtin) and _is_built_in(cls) else Stage.LISTED
+            yield named.name, cls, self._params(f"processors.{index} ({named.name})", named, cls.Params), stage
+
+    def _params(self, field: str, named: Processor, model: type[BaseModel]) -> BaseModel:
+        text = named.params_json.strip() or "{}"
+        try:
+            if not isinstance(value := read_json(text), dict):
+                raise ValueError(f"must be a JSON object (got {quote(value)})")
+        except ValueError as error:
+            raise InvalidRequest(f"{field}: params_json: {error}") from None
+        try:
+            extra: Any = None if model.model_config.get("extra") == "allow" else "forbid"
+            params = model.model_validate_json(text, extra=extra, context={"vocab_size": self.model_info.vocab_size})
+        except ValidationError as error:
+            raise InvalidRequest(f"{field}: {explain(error)}") from None
+        except BaseException as error:  # a plugin's own validator
+            raise blame(named.name, error) from None
+        if unfit := _not_finite(params):  # pydantic reads the string "NaN" as a float
+            raise InvalidRequest(f"{field}: {unfit}")
+        return params
+
+    def _link(
+        self, name: str, cls: type[LogitsProcessor], params: BaseModel, place: tuple[Stage, int], request: Request
+    ) -> Link:
+        built_in = _is_built_in(cls)
+        ends = (*(() if request.ignore_eos else self.model_info.end_token_ids), *request.stop_token_ids)
+        setting = (Setting(self._vocabulary, tuple(dict.fromkeys(ends))),) if built_in else ()
+        try:
+            return Link(name, cls(self.model_info.tokenizer, params, *setting), place, built_in)
+        except BaseException as error:
+            if built_in and isinstance(error, ValueError):
+                raise InvalidRequest(f"{name}: {error}") from None
+            raise blame(name, error) from None
+
+
+def _is_built_in(cls: type) -> bool:
+    return cls in BUILT_INS.values()
+
+
+def _not_finite(value: object, name: str = "") -> str | None:
+    """A complaint about the first number that the client set to NaN or infinity, if there is one."""
+    inner: Any = ()
+    if isinstance(value, float):
+        return None if math.isfinite(value) else f"{name}: must be a finite number (got {value})"
+    if isinstance(value, BaseModel):
+        inner = ((key, item) for key, item in value if key in value.model_fields_set)
+    elif isinstance(value, dict | list | tuple | set | frozenset):
+        inner = ((name, item) for item in (value.values() if isinstance(value, dict) else value))
+    return next(filter(None, (_not_finite(item, key) for key, item in inner)), None)

@@ -1,0 +1,138 @@
+"""What the built-in processors share: a place in the order, and one in-place form over many rows."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import IntEnum
+from functools import lru_cache
+from typing import TYPE_CHECKING, Any, ClassVar, Self
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from pydantic import BaseModel, ConfigDict
+from torch import Tensor
+
+from tandem.workers.checkpoint.model_info import ModelInfo
+from tandem.workers.processors.base import LogitsProcessor, Tokens
+from tandem.workers.processors.vocabulary import Vocabulary, vocabulary_of
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+Ids = NDArray[np.int64]
+NO_IDS: Ids = np.empty(0, np.int64)
+
+
+class Stage(IntEnum):
+    """The order in which processors run. Those after LISTED are the hard masks, which nothing can undo."""
+
+    BIAS = 0
+    REPETITION = 1
+    FREQUENCY = 2
+    PRESENCE = 3
+    LISTED = 4
+    ALLOWED_IDS = 5
+    BAD_WORDS = 6
+    NGRAMS = 7
+    GRAMMAR = 8
+    MIN_TOKENS = 9
+
+
+@dataclass(frozen=True, slots=True)
+class Setting:
+    """What a built-in knows of its request beyond its own parameters."""
+
+    vocabulary: Vocabulary
+    end_ids: tuple[int, ...]  # the tokens that end this request's answer
+
+
+class StrictParams(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+
+class Builtin(LogitsProcessor):
+    pure = True
+    version = "1"
+    stage: ClassVar[Stage]
+    why_empty = "it leaves no token to choose; loosen it, or the rules before it"
+
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, params: Any, setting: Setting | None = None) -> None:
+        super().__init__(tokenizer, params)
+        self.setting = setting or _bare_setting(tokenizer)
+        self._prompt: tuple[tuple[int, ...], Ids] = ((), NO_IDS)
+        self.prepare()
+
+    def prepare(self) -> None:
+        """Work out whatever follows from the parameters alone."""
+
+    @classmethod
+    def apply(cls, instances: Sequence[Self], tokens: Sequence[Tokens], logits: Tensor, rows: Sequence[int]) -> None:
+        """Change the given distinct rows of `logits` in place. Whatever can fail comes before the first write."""
+        raise NotImplementedError
+
+    def __call__(self, tokens: Tokens, logits: Tensor) -> Tensor:
+        self.apply([self], [tokens], logits[None], [0])
+        return logits
+
+    @classmethod
+    def batch(cls, instances: Sequence[Self], tokens: Sequence[Tokens], logits: Tensor) -> Tensor:
+        cls.apply(instances, tokens, logits, range(len(instances)))
+        return logits
+
+    def history(self, tokens: Tokens) -> Ids:
+        """Prompt and output as one array. The prompt, which may be long, is converted once."""
+        prompt, converted = self._prompt
+        if prompt is not tokens.prompt:
+            converted = as_ids(tokens.prompt)
+            self._prompt = (tokens.prompt, converted)
+        return np.concatenate((converted, as_ids(tokens.output)))
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        """A subclass's own state is copied; the model's tables are shared."""
+        memo.update({id(self.tokenizer): self.tokenizer, id(self.setting): self.setting})
+        twin = memo[id(self)] = copy.copy(self)
+        twin.__dict__ = copy.deepcopy(self.__dict__, memo)
+        return twin
+
+
+def as_ids(ids: Sequence[int]) -> Ids:
+    return np.fromiter(ids, np.int64, len(ids))
+
+
+def cells(logits: Tensor, rows: Sequence[int], ids: Sequence[Ids]) -> Tensor:
+    """Where each row's own token ids lie in `logits`, for `take` and `put_`."""
+    width = logits.shape[1]
+    places = np.concatenate([some + row * width for row, some in zip(rows, ids, strict=True)])
+    return torch.from_numpy(places).to(logits.device, non_blocking=True)
+
+
+def spread(logits: Tensor, per_row: NDArray[Any], ids: Sequence[Ids]) -> Tensor:
+    """Each row's value once for each of its ids, in the order of `cells`."""
+    return torch.from_numpy(per_row.repeat([len(some) for some in ids])).to(logits.device, non_blocking=True)
+
+
+def add(logits: Tensor, rows: Sequence[int], ids: Sequence[Ids], amounts: Sequence[NDArray[Any]]) -> None:
+    """Add to each row's logits at its own distinct ids."""
+    joined = torch.from_numpy(np.concatenate(amounts, dtype=np.float32)).to(logits.device, non_blocking=True)
+    logits.put_(cells(logits, rows, ids), joined, accumulate=True)
+
+
+def ban(logits: Tensor, rows: Sequence[int], ids: Sequence[Ids]) -> None:
+    index = cells(logits, rows, ids)
+    logits.put_(index, logits.new_full(index.shape, -torch.inf))
+
+
+def keep_only(logits: Tensor, rows: Sequence[int], index: Tensor, values: Tensor) -> None:
+    """Ban everything in `rows` but the cells of `index`, which get `values`."""
+    logits.index_fill_(0, torch.tensor(rows, device=logits.device), -torch.inf)
+    logits.put_(index, values)
+
+
+@lru_cache(maxsize=4)
+def _bare_setting(tokenizer: PreTrainedTokenizerBase) -> Setting:
+    """For an instance that is built by hand, or as a plugin's base class: all that the tokenizer tells."""
+    ends = () if tokenizer.eos_token_id is None else (tokenizer.eos_token_id,)
+    return Setting(vocabulary_of(ModelInfo("", tokenizer, len(tokenizer), 0, ends)), ends)

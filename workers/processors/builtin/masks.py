@@ -1,0 +1,53 @@
+"""Hard masks that need no text: the allowed token ids, and the end tokens before the minimum length."""
+
+from collections.abc import Sequence
+from typing import Self
+
+import torch
+from pydantic import Field
+from torch import Tensor
+
+from tandem.workers import limits
+from tandem.workers.processors.base import TokenId, Tokens
+from tandem.workers.processors.builtin.base import Builtin, Stage, StrictParams, as_ids, cells, keep_only
+from tandem.workers.request import Count, Several
+
+
+class AllowedTokenIds(Builtin):
+    """Allow only the listed tokens. The answer can end only if an end token is among them."""
+
+    stage = Stage.ALLOWED_IDS
+
+    class Params(StrictParams):
+        token_ids: Several[TokenId] = Field(min_length=1, max_length=limits.MAX_ALLOWED_TOKEN_IDS)
+
+    def prepare(self) -> None:
+        self._ids = as_ids(list(set(self.params.token_ids)))
+
+    @classmethod
+    def apply(cls, instances: Sequence[Self], tokens: Sequence[Tokens], logits: Tensor, rows: Sequence[int]) -> None:
+        index = cells(logits, rows, [each._ids for each in instances])
+        keep_only(logits, rows, index, logits.take(index))
+
+
+class MinTokens(Builtin):
+    """Ban the end tokens until the output has this many tokens, unless nothing else is left."""
+
+    stage = Stage.MIN_TOKENS
+
+    class Params(StrictParams):
+        count: Count
+
+    def prepare(self) -> None:
+        self._ends = as_ids(self.setting.end_ids)
+
+    @classmethod
+    def apply(cls, instances: Sequence[Self], tokens: Sequence[Tokens], logits: Tensor, rows: Sequence[int]) -> None:
+        short = [i for i, each in enumerate(instances) if len(tokens[i].output) < each.params.count]
+        if not short:
+            return
+        index = cells(logits, [rows[i] for i in short], [instances[i]._ends for i in short])
+        ends = logits.take(index)
+        logits.put_(index, torch.full_like(ends, -torch.inf))
+        emptied = logits.amax(1) == -torch.inf
+        logits.put_(index, torch.where(emptied[index // logits.shape[1]], ends, -torch.inf))

@@ -1,0 +1,137 @@
+"""From a client's JSON schema to one that llguidance enforces in full, or a refusal that names the keyword.
+
+Most of what is done here closes a gap through which llguidance would admit an invalid instance.
+"""
+
+import json
+import math
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from tandem.workers.errors import quote
+from tandem.workers.processors.grammar.one_of import as_any_of
+from tandem.workers.processors.grammar.string_formats import FORMAT_PATTERNS, NATIVE_FORMATS
+from tandem.workers.processors.strict_json import read_json
+
+# These replace whatever the client wrote under "x-guidance", where it could switch checks off.
+# One optional space after a comma or a colon is all the whitespace there is, so it cannot run on.
+OPTIONS = {
+    "lenient": False,
+    "coerce_one_of": False,
+    "whitespace_flexible": False,
+    "item_separator": ", ?",
+    "key_separator": ": ?",
+}
+EXACT_INTEGERS = 2**53  # llguidance reads every number as a double
+
+_INT64_MAX = 2**63 - 1
+_DATA = ("const", "enum", "default", "examples", "required", "dependentRequired")
+_BY_NAME = ("properties", "patternProperties", "definitions", "$defs", "dependencies", "dependentSchemas")
+_DRAFT_3 = ("divisibleBy", "disallow", "extends")
+_NEGATED_CLASS = re.compile(r"\\.|(\[\^)(?!\])(-?)", re.DOTALL)
+_NEEDS_U_ESCAPE = re.compile(r"\\u00[01]|\\u007f|\\x[01]")
+
+
+def enforceable(text: str) -> dict[str, Any]:
+    """The schema as llguidance should see it. Raises `ValueError`."""
+    root = read_json(text)
+    if root is True:
+        root = {}
+    if not isinstance(root, dict):
+        raise ValueError(f"must be a JSON object (got {quote(root)})")
+    nodes = list(_subschemas(root))
+    options: dict[str, Any] = dict(OPTIONS)
+    # "\u0061" would pass as a key other than "a", free of its rules, and then overwrite it.
+    if any(map(_has_open_keys, nodes)) and not _NEEDS_U_ESCAPE.search(json.dumps(root)):
+        options["json_allowed_escapes"] = 'nrbtf\\"'
+    # An inner id changes what a reference means, and a reference into a oneOf needs it to stay where it is.
+    if "/oneOf/" not in text and not any(_rebases(node) for node in nodes[1:]):
+        unions = [(node, as_any_of(node, root)) for node in nodes if "oneOf" in node and "anyOf" not in node]
+        for node, branches in unions:
+            if branches:
+                node["anyOf"] = branches
+                del node["oneOf"]
+    for node in nodes:
+        _refuse_gaps(node, draft_3="draft-03" in str(root.get("$schema")))
+        _tighten(node)
+        _drop_annotations(node)
+    return {**root, "x-guidance": options}
+
+
+def _subschemas(node: Any) -> Iterator[dict[str, Any]]:
+    """Any key that holds neither data nor names may hold schemas: a $ref can point anywhere."""
+    if isinstance(node, list):
+        for item in node:
+            yield from _subschemas(item)
+    elif isinstance(node, dict):
+        yield node
+        for key, value in node.items():
+            if key not in _DATA:
+                yield from _subschemas([*value.values()] if key in _BY_NAME and isinstance(value, dict) else value)
+
+
+def _has_open_keys(node: dict[str, Any]) -> bool:
+    """Whether keys that have rules stand beside keys that the model makes up."""
+    named = node.get("properties") or node.get("patternProperties")
+    return bool(named) and node.get("additionalProperties") is not False
+
+
+def _rebases(node: dict[str, Any]) -> bool:
+    return any(isinstance(name := node.get(key), str) and not name.startswith("#") for key in ("$id", "id"))
+
+
+def _refuse_gaps(node: dict[str, Any], *, draft_3: bool) -> None:
+    if draft_3 and (old := [key for key in _DRAFT_3 if key in node]):
+        raise ValueError(f"cannot be enforced: {old[0]} is a keyword of draft 3")
+    least, required = node.get("minProperties"), node.get("required")
+    free_keys = node.get("additionalProperties") is not False or node.get("patternProperties")
+    if free_keys and isinstance(least, int | float) and least > 1 + len(required if isinstance(required, list) else ()):
+        raise ValueError(
+            f"cannot be enforced: minProperties is {least}, and a grammar cannot keep made-up keys from repeating; "
+            "list the keys under required"
+        )
+    for key in ("const", "enum"):
+        if (rounded := next(_rounded_integers(node.get(key)), None)) is not None:
+            raise ValueError(f"cannot be enforced: an integer in {key} must be within ±2^53 (got {quote(rounded)})")
+
+
+def _rounded_integers(value: Any) -> Iterator[int]:
+    if isinstance(value, int) and abs(value) > EXACT_INTEGERS:
+        yield value
+    elif isinstance(value, dict | list):
+        for inner in value.values() if isinstance(value, dict) else value:
+            yield from _rounded_integers(inner)
+
+
+def _drop_annotations(node: dict[str, Any]) -> None:
+    node.pop("x-guidance", None)
+    if isinstance(node.get("format"), str) and node["format"] not in NATIVE_FORMATS:
+        del node["format"]
+    if node.get("uniqueItems") is False:
+        del node["uniqueItems"]
+
+
+def _tighten(node: dict[str, Any]) -> None:
+    # A class that holds every control character is taken to hold \" and \\ too. Without NUL it is read as written.
+    if isinstance(node.get("pattern"), str):
+        node["pattern"] = _NEGATED_CLASS.sub(
+            lambda found: r"[^\x00" + (found[2] and r"\-") if found[1] else found[0], node["pattern"]
+        )
+    if (pattern := FORMAT_PATTERNS.get(str(node.get("format")))) and isinstance(node.setdefault("allOf", []), list):
+        node["allOf"].append({"pattern": pattern})
+    for keys, inward in ((("minimum", "exclusiveMinimum"), 1), (("maximum", "exclusiveMaximum"), -1)):
+        for key in keys:
+            if isinstance(bound := node.get(key), int | float):
+                node[key] = _workable(bound, inward, integer=node.get("type") == "integer")
+
+
+def _workable(bound: float, inward: int, *, integer: bool) -> float:
+    """The bound itself, or the nearest one further in that llguidance takes as it is meant."""
+    if bound * inward <= -_INT64_MAX:  # such as the limits of an int64 or a double, which generators write out
+        if not integer:
+            return -inward * (EXACT_INTEGERS - 1)
+        return _INT64_MAX if inward < 0 else int(math.nextafter(-_INT64_MAX, 0))
+    if isinstance(bound, int) and EXACT_INTEGERS < abs(bound) < _INT64_MAX:
+        return int(math.nextafter(bound, inward * math.inf))
+    return bound

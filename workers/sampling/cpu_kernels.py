@@ -1,0 +1,107 @@
+"""The sampler's primitives on CPU. Each works a row at a time, so a batch cannot change its bits."""
+
+import math
+
+import numpy as np
+from numba import njit
+from numpy.typing import NDArray
+from torch import Tensor, from_numpy
+
+from tandem.workers.sampling.noise import GOLDEN, MIX_1, MIX_2
+
+_DIGITS = ((20, 2047), (10, 1023), (0, 1023))  # a float32's 31 bits of magnitude, as (shift, mask)
+
+
+def truncate(logits: Tensor, top_k: list[int], top_p: list[float], floor: list[float]) -> None:
+    """In each row, whose maximum is 0, put -inf where top-k, then top-p, then the floor rule a token out."""
+    for row, *limits in zip(logits.numpy(), top_k, top_p, floor, strict=True):
+        _truncate(row, *limits)
+
+
+def draw(logits: Tensor, keys: list[int | None]) -> Tensor:
+    """Each row's argmax after adding the Gumbel noise of its key; with no key, its plain argmax."""
+    rows = zip(logits.numpy(), keys, strict=True)
+    tokens = [row.argmax() if key is None else _noisy_argmax(row, np.uint64(key), row.argmax()) for row, key in rows]
+    return from_numpy(np.array(tokens, np.int64))
+
+
+def take_logs(weights: Tensor) -> None:
+    """In place. Most are 0, and torch takes ten times as long over log(0) as over any other."""
+    with np.errstate(divide="ignore"):
+        np.log(weights.numpy(), out=weights.numpy())
+
+
+@njit(cache=True, nogil=True)
+def _select(depths: NDArray[np.int32], weights: NDArray[np.float64], goal: float) -> int:
+    """The least depth at which the weights up to it reach `goal`: a radix selection, with no sort.
+
+    Overwrites both arrays.
+    """
+    size = len(depths)
+    for shift, mask in _DIGITS:
+        sums = np.zeros(mask + 1)
+        for i in range(size):
+            sums[depths[i] >> shift & mask] += weights[i]
+        digit, before, total = 0, 0.0, 0.0
+        for candidate in range(mask + 1):
+            if sums[candidate] > 0:
+                digit, before = candidate, total
+                total += sums[candidate]
+                if total >= goal:
+                    break
+        goal -= before
+        kept = 0
+        for i in range(size):
+            if depths[i] >> shift & mask == digit:
+                depths[kept], weights[kept] = depths[i], weights[i]
+                kept += 1
+        size = kept
+    return int(depths[0])
+
+
+@njit(cache=True, nogil=True)
+def _truncate(row: NDArray[np.float32], top_k: int, top_p: float, floor: float) -> None:
+    # A logit's depth is the bits of its distance below the maximum. Depths sort as distances do.
+    bits = row.view(np.int32)
+    depths, weights = np.empty(len(row), np.int32), np.empty(len(row))
+    deepest = 0x7FFFFFFF
+    if 0 < top_k < len(row):
+        for i in range(len(row)):
+            depths[i], weights[i] = bits[i] & 0x7FFFFFFF, 1.0
+        deepest = _select(depths, weights, float(top_k))
+    if top_p < 1:
+        size, mass = 0, 0.0
+        for i in range(len(row)):
+            if bits[i] & 0x7FFFFFFF <= deepest and row[i] > -50:  # deeper ones are lost in the sum's rounding
+                depths[size], weights[size] = bits[i] & 0x7FFFFFFF, np.exp(row[i])
+                mass += weights[size]
+                size += 1
+        deepest = _select(depths[:size], weights[:size], top_p * mass)
+    for i in range(len(row)):
+        row[i] = -np.inf if (bits[i] & 0x7FFFFFFF > deepest) | (row[i] < floor) else row[i]
+
+
+@njit(cache=True, nogil=True)
+def _uniform(key: np.uint64, token: int) -> float:
+    """SplitMix64's output number `token + 1` from `key`, as a number strictly between 0 and 1."""
+    z = key + np.uint64(token + 1) * np.uint64(GOLDEN)
+    z = (z ^ (z >> np.uint64(30))) * np.uint64(MIX_1)
+    z = (z ^ (z >> np.uint64(27))) * np.uint64(MIX_2)
+    z ^= z >> np.uint64(31)
+    return (float(np.int64(z >> np.uint64(12))) + 0.5) * 2.0**-52
+
+
+@njit(cache=True, nogil=True)
+def _noisy_argmax(row: NDArray[np.float32], key: np.uint64, likeliest: int) -> int:
+    winner, best = likeliest, row[likeliest] - math.log(-math.log1p(-_uniform(key, likeliest)))
+    for token in range(len(row)):
+        # The noise is -log(-log(1 - u)) <= -log(u). It is under 37, and under 7 for all but one u in 1,000,
+        # so nearly every token is ruled out before a logarithm is taken.
+        gap = best - row[token]
+        if gap < 37:
+            u = _uniform(key, token)
+            if gap < 7 or u < 1e-3:
+                score = row[token] - math.log(-math.log1p(-u))
+                if score > best:
+                    winner, best = token, score
+    return winner

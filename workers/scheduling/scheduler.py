@@ -1,0 +1,139 @@
+"""Which sequences run in a step, for how many tokens, in which blocks. No tensors here."""
+
+from typing import Generic, TypeVar
+
+from tandem.workers.models.base import BLOCK_SIZE
+from tandem.workers.scheduling.blocks import BlockPool, blocks_for, extend_hashes
+from tandem.workers.scheduling.sequence import Footprint
+
+MOST_OVERTAKES = 32  # after these, a sequence that waits for blocks holds up those behind it
+
+S = TypeVar("S", bound=Footprint)
+
+
+class Scheduler(Generic[S]):
+    """There are no phases: each step lets some sequences' computed counts catch up with their tokens."""
+
+    def __init__(self, pool: BlockPool, step_tokens: int, max_sequences: int) -> None:
+        self.pool = pool
+        self.step_tokens = step_tokens
+        self.max_sequences = max_sequences
+        self.waiting: list[S] = []
+        self.running: list[S] = []  # oldest first
+        self.preemptions = 0
+
+    def add(self, sequence: S) -> None:
+        """Queue a sequence. At its longest it must fit the pool alone."""
+        self.waiting.append(sequence)
+
+    def remove(self, sequence: S) -> None:
+        (self.running if sequence.blocks else self.waiting).remove(sequence)
+        self._vacate(sequence)
+
+    def schedule(self) -> list[tuple[S, int]]:
+        """The sequences of this step, each with its number of tokens to compute.
+
+        One that lacks only its last token always runs. The others share `step_tokens`.
+        """
+        if self._grow():
+            self._admit()
+        decoding = [(sequence, 1) for sequence in self.running if sequence.behind == 1]
+        return decoding + self._share([sequence for sequence in self.running if sequence.behind > 1])
+
+    def reserve(self, sequence: S, length: int) -> bool:
+        """Give the sequence blocks for `length` tokens, if that takes none from another."""
+        missing = blocks_for(length) - len(sequence.blocks)
+        if missing > self.pool.free:
+            return False
+        sequence.blocks += (self.pool.take() for _ in range(missing))
+        return True
+
+    def advance(self, sequence: S, computed: int) -> None:
+        """Record a step: `computed` committed tokens are in the pool, and whatever lies past them is void."""
+        extend_hashes(sequence.hashes, sequence.tokens)
+        for index in range(sequence.computed // BLOCK_SIZE, computed // BLOCK_SIZE):
+            self.pool.publish(sequence.blocks[index], sequence.hashes[index])
+        sequence.computed = computed
+        needed = blocks_for(len(sequence.tokens))
+        self.pool.release(sequence.blocks[needed:])
+        del sequence.blocks[needed:]
+
+    def advance_draft(self, sequence: S, computed: int) -> None:
+        """The same for the draft, which also gains the shared blocks that it filled for others."""
+        whole = sequence.computed // BLOCK_SIZE
+        computed = min(computed, sequence.computed)
+        index = computed // BLOCK_SIZE
+        for block in sequence.blocks[sequence.draft_computed // BLOCK_SIZE : index]:
+            self.pool.drafted[block] = True
+        while index < whole and self.pool.drafted[sequence.blocks[index]]:
+            index += 1
+        sequence.draft_computed = max(computed, index * BLOCK_SIZE)
+
+    def preempt(self) -> S:
+        """Send the youngest running sequence back to the head of the queue."""
+        youngest = self.running.pop()
+        self._vacate(youngest)
+        self.waiting.insert(0, youngest)
+        self.preemptions += 1
+        return youngest
+
+    def _grow(self) -> bool:
+        """Find a block for each running sequence's newest token. False if that preempted any."""
+        before = self.preemptions
+        for sequence in self.running:  # shrinks from its end as we go
+            while not self.reserve(sequence, len(sequence.tokens)):
+                if self.preempt() is sequence:
+                    break
+        return self.preemptions == before
+
+    def _admit(self) -> None:
+        if not self.waiting or len(self.running) >= self.max_sequences:
+            return
+        coming = {key for sequence in self.running for key in sequence.hashes[sequence.computed // BLOCK_SIZE :]}
+        blocked: S | None = None
+        for sequence in list(self.waiting):
+            extend_hashes(sequence.hashes, sequence.tokens)
+            usable = sequence.hashes[: sequence.next_row // BLOCK_SIZE]
+            hits = self.pool.find(usable)
+            if len(hits) < len(usable) and usable[len(hits)] in coming:
+                continue  # another is computing its next block, as the first of n choices does: wait, then share
+            if blocks_for(len(sequence.tokens)) - len(hits) > self.pool.free - self.pool.count_idle(hits):
+                blocked = blocked or sequence
+            else:
+                self._start(sequence, hits)
+                coming.update(sequence.hashes[len(hits) :])
+                if blocked:
+                    blocked.overtaken += 1
+            if len(self.running) >= self.max_sequences or (blocked and blocked.overtaken >= MOST_OVERTAKES):
+                return
+
+    def _start(self, sequence: S, hits: list[int]) -> None:
+        self.waiting.remove(sequence)
+        self.running.append(sequence)
+        self.pool.share(hits)
+        sequence.blocks = hits.copy()
+        self.reserve(sequence, len(sequence.tokens))
+        sequence.computed = len(hits) * BLOCK_SIZE
+        self.advance_draft(sequence, 0)
+        if sequence.cached is None:
+            sequence.cached = sequence.computed
+
+    def _share(self, prefilling: list[S]) -> list[tuple[S, int]]:
+        """Shortest first, so no long prompt holds up a short one; the oldest always gets a quarter."""
+        if not prefilling:
+            return []
+        oldest = prefilling[0]
+        counts = {oldest: min(oldest.behind, -(-self.step_tokens // 4))}
+        left = self.step_tokens - counts[oldest]
+        for sequence in sorted(prefilling, key=lambda sequence: sequence.behind):
+            if not left:
+                break
+            more = min(left, sequence.behind - counts.get(sequence, 0))
+            counts[sequence] = counts.get(sequence, 0) + more
+            left -= more
+        return list(counts.items())
+
+    def _vacate(self, sequence: S) -> None:
+        self.pool.release(sequence.blocks)
+        sequence.blocks = []
+        sequence.computed = sequence.draft_computed = 0

@@ -1,0 +1,81 @@
+"""One choice of one job, as it lives on a worker."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+from tandem.workers.frontend.detokenizer import Detokenizer
+from tandem.workers.protocol import FinishReason, Job, Progress
+from tandem.workers.speculation.acceptance import Form
+from tandem.workers.speculation.proposers.lookup import Lookup
+
+if TYPE_CHECKING:
+    from tandem.workers.checkpoint.model_info import ModelInfo
+    from tandem.workers.checkpoint.token_bytes import TokenBytes
+    from tandem.workers.processors.chain import Chain
+
+
+@dataclass(slots=True, eq=False)
+class Footprint:
+    """A sequence's tokens and its place in the KV pool: all that the scheduler sees of it.
+
+    Between steps, computed <= next_row < len(tokens), and draft_computed <= computed.
+    """
+
+    tokens: list[int]  # the prompt, then the output
+    next_row: int  # the first position whose logits are still needed: the last, but for a replay
+    computed: int = 0  # tokens whose keys and values the target has stored
+    draft_computed: int = 0  # the same for the draft
+    blocks: list[int] = field(default_factory=list)
+    hashes: list[bytes] = field(default_factory=list)  # one per whole block of tokens, made on demand
+    cached: int | None = None  # tokens that the prefix cache gave when it first ran
+    overtaken: int = 0  # times that a later sequence started while this one waited for blocks
+
+    @property
+    def behind(self) -> int:
+        return len(self.tokens) - self.computed
+
+
+class Sequence(Footprint):
+    __slots__ = ("_ends", "_spelling", "chain", "finish", "form", "index", "job", "lookup", "matched_stop", "text")
+
+    def __init__(self, job: Job, index: int, chain: Chain, model_info: ModelInfo) -> None:
+        super().__init__(list(job.prompt), len(job.prompt) - 1)
+        request, progress = job.request, job.progress[index] if job.progress else Progress()
+        self.job, self.index, self.chain = job, index, chain
+        self.finish: FinishReason | None = None
+        self.matched_stop = ""
+        self.form = Form()
+        self.lookup = Lookup(job.prompt, job.prediction)
+        self._token_bytes: TokenBytes = model_info.token_bytes
+        self._ends = {*request.stop_token_ids, *(() if request.ignore_eos else model_info.end_token_ids)}
+        opens_text = bool(request.messages) and not chain.constrained
+        self.text = Detokenizer(
+            request.stop,
+            strip_first_space=opens_text and model_info.token_bytes.pads_start,
+            already_sent=progress.text_length,
+        )
+        for token in progress.token_ids:
+            self.append(token)
+        if not chain.needs_replay:
+            self.next_row = len(self.tokens) - 1
+
+    @property
+    def produced(self) -> int:
+        return len(self.tokens) - len(self.job.prompt)
+
+    def ends_on(self, token: int) -> bool:
+        return token in self._ends
+
+    def append(self, token: int) -> None:
+        """Add a token to the answer, and see whether the answer is over."""
+        self.tokens.append(token)
+        if token in self._ends:
+            self.finish = FinishReason.STOP
+        elif stop := self.text.push(
+            self._token_bytes.text(token), may_stop=self.produced > self.job.request.min_tokens
+        ):
+            self.finish, self.matched_stop = FinishReason.STOP, stop
+        elif self.produced >= self.job.max_tokens:
+            self.finish = FinishReason.LENGTH

@@ -1,0 +1,1 @@
+"""Speculative decoding: proposers, the planner that weighs them, and the verifier."""
