@@ -156,7 +156,7 @@ def main() -> None:
     arguments = parser.parse_args()
     kinds = list(itertools.islice(itertools.cycle(KINDS), arguments.faults))
     with tempfile.TemporaryDirectory() as folder:
-        model, draft = write_tiny_model(Path(folder, "model")), write_tiny_model(Path(folder, "draft"), blur=0.1)
+        model, draft = write_tiny_model(Path(folder, "model")), write_tiny_model(Path(folder, "draft"), noise=0.1)
         with start_server(str(model), str(draft), arguments.heartbeat_timeout) as server:
             outcome = asyncio.run(run(server, mixed_requests(arguments.streams, 100), kinds))
     print(f"{outcome.answers} answers, {outcome.moved} of them from more than one worker, {len(outcome.wrong)} wrong")

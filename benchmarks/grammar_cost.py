@@ -70,7 +70,7 @@ def constraint_cost(rules: ChainBuilder, fields: dict[str, Any], answer: str) ->
         _forget()
         compiles.append(timed(partial(rules.build, request)))
         for times in (masks, known):
-            guided = rules.build(request).links[0].processor
+            guided = rules.build(request).entries[0].processor
             assert isinstance(guided, Guided)
             times += [timed(partial(guided.mask, tokens)) for tokens in histories]
         chain = rules.build(request)

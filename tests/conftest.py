@@ -36,7 +36,7 @@ def tiny_model(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def tiny_draft(tmp_path_factory):
-    """A blurred copy of `tiny_model`, which agrees with it on some tokens and not on others."""
+    """A noisy copy of `tiny_model`, which agrees with it on some tokens and not on others."""
     from tandem.testing.tiny_model import write_tiny_model
 
-    return str(write_tiny_model(tmp_path_factory.mktemp("tiny-draft"), blur=0.1))
+    return str(write_tiny_model(tmp_path_factory.mktemp("tiny-draft"), noise=0.1))

@@ -98,7 +98,7 @@ class _Bench:
         self._astray: list[int] = []
         self._calls: list[tuple[Any, Tokens, Tensor]] = []
         target = str(write_tiny_model(folder / "target", tokenizer=tokenizer, max_context=CONTEXT))
-        draft = str(write_tiny_model(folder / "draft", tokenizer=tokenizer, max_context=CONTEXT, blur=0.1))
+        draft = str(write_tiny_model(folder / "draft", tokenizer=tokenizer, max_context=CONTEXT, noise=0.1))
         config = EngineConfig(model=target, draft=draft, device="cpu", kv_cache_tokens=4 * CONTEXT)
         self._preprocessor = Preprocessor(ModelInfo.load(target), registry, CONTEXT)
         self.engine = SpeculativeEngine()

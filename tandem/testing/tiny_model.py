@@ -43,10 +43,10 @@ def write_tiny_model(
     *,
     tokenizer: PreTrainedTokenizerBase | None = None,
     seed: int = 0,
-    blur: float = 0.0,
+    noise: float = 0.0,
     max_context: int = 1024,
 ) -> Path:
-    """Save the model in `folder`. `blur` adds that much relative noise to the weights of `seed`."""
+    """Save the model in `folder`. `noise` adds that much relative noise to the weights of `seed`."""
     import torch
     from safetensors.torch import save_file
     from transformers import LlamaConfig
@@ -66,10 +66,10 @@ def write_tiny_model(
         "mlp.down_proj": (width, inner),
     }
     shapes |= {f"model.layers.{index}.{name}": shape for index in range(2) for name, shape in layer.items()}
-    base, noise = torch.Generator().manual_seed(seed), torch.Generator().manual_seed(seed + 1_000_003)
+    base, perturbation = torch.Generator().manual_seed(seed), torch.Generator().manual_seed(seed + 1_000_003)
     weights = {}
     for name, shape in shapes.items():
-        drawn = torch.randn(shape, generator=base) + blur * torch.randn(shape, generator=noise)
+        drawn = torch.randn(shape, generator=base) + noise * torch.randn(shape, generator=perturbation)
         # A sharp head gives distributions with a few likely tokens, as a trained model's are.
         scale = {"model.embed_tokens": 1.0, "lm_head": 3 / width**0.5}.get(name, shape[-1] ** -0.5)
         weights[f"{name}.weight"] = (torch.ones(shape) if len(shape) == 1 else drawn * scale).bfloat16()

@@ -30,7 +30,8 @@ class TokenBytes:
         self._byte_level = "ByteLevel" in kinds
         self._byte_fallback = "ByteFallback" in kinds
         # SentencePiece starts a text with a space that is no part of it.
-        self.pads_start = "Strip" in kinds or any(step.get("prepend_scheme", "never") != "never" for step in steps)
+        prepends = any(step.get("prepend_scheme", "never") != "never" for step in steps)
+        self.adds_prefix_space = prepends or "Strip" in kinds
 
     def token(self, token_id: int) -> bytes:
         """The token's bytes; for a special token, its name."""

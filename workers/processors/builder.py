@@ -12,7 +12,7 @@ from tandem.workers.checkpoint.model_info import ModelInfo
 from tandem.workers.errors import InvalidRequest, Unavailable, explain, quote
 from tandem.workers.processors.base import LogitsProcessor
 from tandem.workers.processors.builtin.base import Builtin, Setting, Stage
-from tandem.workers.processors.chain import Chain, Link
+from tandem.workers.processors.chain import Chain, ChainEntry
 from tandem.workers.processors.faults import blame, describe
 from tandem.workers.processors.grammar.guided import Guided
 from tandem.workers.processors.registry import BUILT_INS, Registry
@@ -64,7 +64,7 @@ class ChainBuilder:
                     raise InvalidRequest(f"{name}: {error}") from None
                 except (OSError, SubprocessError) as error:
                     raise Unavailable(f"{name}: the server could not try it ({describe(error)}); try again") from None
-                self._link(name, cls, params, place, request)
+                self._entry(name, cls, params, place, request)
 
     def is_slow(self, request: Request) -> bool:
         """Whether `build` may take so long that it must stay off the step loop."""
@@ -85,8 +85,10 @@ class ChainBuilder:
 
         `like` is the chain of another choice of the request. Its pure built-ins are shared, not built again.
         """
-        shared = {link.place: link for link in like.links if link.built_in and link.processor.pure} if like else {}
-        return Chain([shared.get(planned[-1]) or self._link(*planned, request) for planned in self._plan(request)])
+        shared = (
+            {entry.place: entry for entry in like.entries if entry.built_in and entry.processor.pure} if like else {}
+        )
+        return Chain([shared.get(planned[-1]) or self._entry(*planned, request) for planned in self._plan(request)])
 
     def _plan(self, request: Request) -> list[tuple[str, type[LogitsProcessor], BaseModel, tuple[Stage, int]]]:
         ranks: Counter[Stage] = Counter()
@@ -132,14 +134,14 @@ class ChainBuilder:
             raise InvalidRequest(f"{field}: {unfit}")
         return params
 
-    def _link(
+    def _entry(
         self, name: str, cls: type[LogitsProcessor], params: BaseModel, place: tuple[Stage, int], request: Request
-    ) -> Link:
+    ) -> ChainEntry:
         built_in = _is_built_in(cls)
         ends = (*(() if request.ignore_eos else self.model_info.end_token_ids), *request.stop_token_ids)
         setting = (Setting(self._vocabulary, tuple(dict.fromkeys(ends))),) if built_in else ()
         try:
-            return Link(name, cls(self.model_info.tokenizer, params, *setting), place, built_in)
+            return ChainEntry(name, cls(self.model_info.tokenizer, params, *setting), place, built_in)
         except BaseException as error:
             if built_in and isinstance(error, ValueError):
                 raise InvalidRequest(f"{name}: {error}") from None

@@ -53,7 +53,7 @@ class Sequence(Footprint):
         opens_text = bool(request.messages) and not chain.constrained
         self.text = Detokenizer(
             request.stop,
-            strip_first_space=opens_text and model_info.token_bytes.pads_start,
+            strip_first_space=opens_text and model_info.token_bytes.adds_prefix_space,
             already_sent=progress.text_length,
         )
         for token in progress.token_ids:

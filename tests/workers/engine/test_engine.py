@@ -192,7 +192,7 @@ def test_choices_share_pure_built_ins_but_never_a_plugin():
     engine = table_engine(TABLE, "none", {"spy": Spy})
     job, result = submit(engine, ASK | named("spy") | {"n": 2, "bad_words": ["c"]})
     drive(engine, {job.id: result}, 1)
-    first, second = ([link.processor for link in sequence.chain.links] for sequence in engine.scheduler.running)
+    first, second = ([entry.processor for entry in sequence.chain.entries] for sequence in engine.scheduler.running)
     assert [one is other for one, other in zip(first, second, strict=True)] == [False, True]
 
 

@@ -100,7 +100,7 @@ def walk(chain, model_info, seed, most=400):
 def admits(text, **fields):
     """Whether some run of tokens that spells `text`, and then the end token, gets through the masks."""
     model_info, chain = byte_level(), chain_of(**fields)
-    ids = [*chain.links[0].processor.setting.vocabulary.spell(text), END]
+    ids = [*chain.entries[0].processor.setting.vocabulary.spell(text), END]
     for position, token_id in enumerate(ids):
         logits = torch.full((1, model_info.vocab_size), -torch.inf)
         logits[0, token_id] = 0

@@ -89,7 +89,7 @@ def test_a_failing_plugin_is_named_and_its_neighbours_are_processed_exactly_once
 def test_a_batched_form_gets_all_rows_of_its_class_at_once():
     chains = [using(Batched), chain_of(), using(Batched, frequency_penalty=1)]
     assert not process(chains, [START] * 3, noise(3))
-    assert chains[0].links[0].processor.batch_size == 2
+    assert chains[0].entries[0].processor.batch_size == 2
 
 
 def test_a_built_in_that_raises_on_one_row_spares_the_others():
@@ -106,7 +106,7 @@ def test_on_a_fork_a_failing_plugin_is_dropped_and_the_row_goes_on(fault):
     fork = chain.fork()
     for _ in range(2):
         assert torch.equal(shaped(fork), shaped(chain_of(logit_bias={3: 2})))
-    assert (fork.failures, chain.failures, len(chain.links)) == (1, 0, 2)
+    assert (fork.failures, chain.failures, len(chain.entries)) == (1, 0, 2)
 
 
 @pytest.mark.parametrize("fork", [lambda self: sys.exit(), lambda self: None, lambda self: self])
@@ -119,14 +119,14 @@ def test_a_fork_has_its_own_state_and_shares_the_tokenizer_and_the_pure_processo
     chain = using(Counting, frequency_penalty=1)
     fork = chain.fork()
     shaped(fork)
-    (penalty, ours), (shared, theirs) = ([link.processor for link in each.links] for each in (chain, fork))
+    (penalty, ours), (shared, theirs) = ([entry.processor for entry in each.entries] for each in (chain, fork))
     assert (ours.calls, theirs.calls) == (0, 1)
     assert shared is penalty and theirs.tokenizer is ours.tokenizer
 
 
 def test_state_that_cannot_be_copied_costs_only_the_fork():
     chain = using(Counting)
-    chain.links[0].processor.lock = threading.Lock()
+    chain.entries[0].processor.lock = threading.Lock()
     assert chain.fork().failures == 1
 
 

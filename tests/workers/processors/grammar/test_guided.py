@@ -132,7 +132,7 @@ def test_a_grammar_is_compiled_once_for_all_choices_and_threads():
 
 
 def test_other_threads_run_while_llguidance_compiles():
-    vocabulary = chain_of(regex="a").links[0].processor.setting.vocabulary
+    vocabulary = chain_of(regex="a").entries[0].processor.setting.vocabulary
     grammar = compiler.from_json_schema(json.dumps({"enum": [{"a": i} for i in range(3000)]}))
     thread = threading.Thread(target=compiler.compiled, args=(vocabulary, str, grammar))
     interval = sys.getswitchinterval()

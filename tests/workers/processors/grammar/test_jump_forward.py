@@ -36,7 +36,7 @@ def test_a_long_forced_run_is_found_a_short_stretch_at_a_time(kind):
         forced = chain.forced(Tokens((5,), tuple(output)))
         assert AHEAD_BYTES // 2 < len(text_of(forced)) <= AHEAD_BYTES and set(text_of(forced)) == set(b"c")
         assert allowed(chain, output) == {forced[0]}
-        assert chain.links[0].processor._matcher.compute_ff_tokens() == []  # llguidance's own search is off
+        assert chain.entries[0].processor._matcher.compute_ff_tokens() == []  # llguidance's own search is off
         output += forced
 
 
@@ -54,7 +54,7 @@ def test_a_text_longer_than_the_stretch_keeps_its_usual_tokens(model_info):
         assert choices == allowed(chain_of(model_info, allowed_texts=[text + "!"]), output, model_info=model_info)
         [token_id] = choices
         output.append(token_id)
-    assert output == chain.links[0].processor.setting.vocabulary.spell(text + "!")
+    assert output == chain.entries[0].processor.setting.vocabulary.spell(text + "!")
 
 
 def test_forced_text_stops_short_of_a_token_that_could_reach_past_it():
