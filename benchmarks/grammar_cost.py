@@ -64,7 +64,7 @@ def constraint_cost(rules: ChainBuilder, fields: dict[str, Any], answer: str) ->
     histories = [Tokens((0,), ids[:position]) for position in range(len(ids) + 1)]
     compiles, checks, masks, known, rows, forks = [], [], [], [], [], []
     for _ in range(ROUNDS):
-        compiler.vet.cache_clear()
+        compiler.check_compile_limits.cache_clear()
         _forget()
         checks.append(timed(partial(rules.check, request)))
         _forget()

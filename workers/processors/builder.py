@@ -59,7 +59,7 @@ class ChainBuilder:
         for name, cls, params, place in self._plan(request):
             if issubclass(cls, Guided) and _is_built_in(cls):
                 try:
-                    cls.vet(params)
+                    cls.check_compile_limits(params)
                 except ValueError as error:
                     raise InvalidRequest(f"{name}: {error}") from None
                 except (OSError, SubprocessError) as error:

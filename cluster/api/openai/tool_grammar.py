@@ -106,13 +106,13 @@ def _check(grammar: str, schemas: dict[str, str], vocabulary: Vocabulary) -> Non
     """Compile it, as the gateway is about to from the same caches. If that fails, find the schema at fault."""
     with _blaming("tools: their grammar"):
         _check_size(grammar)
-        compiler.vet(compiler.from_grammar, grammar)
+        compiler.check_compile_limits(compiler.from_grammar, grammar)
         try:
             compiler.compiled(vocabulary, compiler.from_grammar, grammar)
         except ValueError:
             for field, schema in schemas.items():
                 with _blaming(field):
-                    compiler.vet(compiler.from_json_schema, schema)
+                    compiler.check_compile_limits(compiler.from_json_schema, schema)
                     compiler.compiled(vocabulary, compiler.from_json_schema, schema)
             raise
 

@@ -49,7 +49,7 @@ def _unforced(**grammar: Any) -> str:
 
 
 @lru_cache(maxsize=CACHED_GRAMMARS)
-def vet(translate: Callable[[Any], str], source: str | tuple[str, ...]) -> None:
+def check_compile_limits(translate: Callable[[Any], str], source: str | tuple[str, ...]) -> None:
     """Raise `ValueError` for a constraint that would crash or stall the process that compiled it."""
     try_compiling(translate(source))
 

@@ -51,9 +51,9 @@ class Guided(Builtin):
     translate: ClassVar[Callable[..., str]]  # from the value of its one parameter to llguidance's own form
 
     @classmethod
-    def vet(cls, params: BaseModel) -> None:
+    def check_compile_limits(cls, params: BaseModel) -> None:
         """Raise `ValueError` if it would not be safe to build an instance."""
-        compiler.vet(cls.translate, *dict(params).values())
+        compiler.check_compile_limits(cls.translate, *dict(params).values())
 
     def prepare(self) -> None:
         constraint = type(self).translate, *dict(self.params).values()
