@@ -38,7 +38,7 @@ class Footprint:
 
 
 class Sequence(Footprint):
-    __slots__ = ("_ends", "_spelling", "chain", "finish", "form", "index", "job", "lookup", "matched_stop", "text")
+    __slots__ = ("_ends", "_token_bytes", "chain", "finish", "form", "index", "job", "lookup", "matched_stop", "text")
 
     def __init__(self, job: Job, index: int, chain: Chain, model_info: ModelInfo) -> None:
         super().__init__(list(job.prompt), len(job.prompt) - 1)
