@@ -1,4 +1,4 @@
-"""What the rules of a request cost: python -m benchmarks.grammar_cost
+"""What a request's processors cost: python -m benchmarks.grammar_cost
 
 Compile times are with an empty cache. Masks are timed along a typical answer: first from a freshly compiled grammar,
 of whose states llguidance has seen only the start, and then as a later request with that grammar finds them.
@@ -46,8 +46,8 @@ CONSTRAINTS: dict[str, tuple[dict[str, Any], str]] = {
 }
 
 
-def _forget() -> None:
-    for cached in (compiler.compiled, compiler.compiled_for_bytes, jump_forward._settled):
+def _clear_caches() -> None:
+    for cached in (compiler.compiled, compiler.compiled_for_bytes, jump_forward._stable_tokens):
         cached.cache_clear()
 
 
@@ -57,34 +57,34 @@ def timed(call: Callable[[], object]) -> float:
     return time.perf_counter() - start
 
 
-def constraint_cost(rules: ChainBuilder, fields: dict[str, Any], answer: str) -> list[float]:
-    """Median seconds of: a compile, the check, a new mask, a known one, one with its use on a row, a fork."""
+def constraint_cost(builder: ChainBuilder, fields: dict[str, Any], answer: str) -> list[float]:
+    """Median seconds of: a compile, the check, a first mask, a cached one, one with its use on a row, a fork."""
     request = Request(prompt_token_ids=(0,), **fields)
-    ids = tuple(rules.model_info.tokenizer.encode(answer, add_special_tokens=False))
+    ids = tuple(builder.model_info.tokenizer.encode(answer, add_special_tokens=False))
     histories = [Tokens((0,), ids[:position]) for position in range(len(ids) + 1)]
-    compiles, checks, masks, known, rows, forks = [], [], [], [], [], []
+    compiles, checks, masks, cached_masks, rows, forks = [], [], [], [], [], []
     for _ in range(ROUNDS):
         compiler.check_compile_limits.cache_clear()
-        _forget()
-        checks.append(timed(partial(rules.check, request)))
-        _forget()
-        compiles.append(timed(partial(rules.build, request)))
-        for times in (masks, known):
-            guided = rules.build(request).entries[0].processor
+        _clear_caches()
+        checks.append(timed(partial(builder.check, request)))
+        _clear_caches()
+        compiles.append(timed(partial(builder.build, request)))
+        for times in (masks, cached_masks):
+            guided = builder.build(request).entries[0].processor
             assert isinstance(guided, Guided)
             times += [timed(partial(guided.mask, tokens)) for tokens in histories]
-        chain = rules.build(request)
+        chain = builder.build(request)
         for tokens in histories:
-            rows.append(timed(partial(process, [chain], [tokens], torch.zeros(1, rules.model_info.vocab_size))))
+            rows.append(timed(partial(process, [chain], [tokens], torch.zeros(1, builder.model_info.vocab_size))))
             forks.append(timed(chain.fork))
-    return [statistics.median(times) for times in (compiles, checks, masks, known, rows, forks)]
+    return [statistics.median(times) for times in (compiles, checks, masks, cached_masks, rows, forks)]
 
 
-def penalty_cost(rules: ChainBuilder, rows: int, length: int) -> float:
+def penalty_cost(builder: ChainBuilder, rows: int, length: int) -> float:
     """Median seconds of one call of the frequency penalty."""
-    chains = [rules.build(Request(prompt_token_ids=(0,), frequency_penalty=0.5)) for _ in range(rows)]
+    chains = [builder.build(Request(prompt_token_ids=(0,), frequency_penalty=0.5)) for _ in range(rows)]
     tokens = [Tokens((0,), tuple(torch.randint(2000, (length,)).tolist())) for _ in range(rows)]
-    logits = torch.zeros(rows, rules.model_info.vocab_size)
+    logits = torch.zeros(rows, builder.model_info.vocab_size)
     return statistics.median(timed(partial(process, chains, tokens, logits)) for _ in range(10 * ROUNDS))
 
 
@@ -93,17 +93,17 @@ def main() -> None:
     parser.add_argument("--model", default=DEFAULT_DRAFT, help="whose tokenizer to use")
     torch.set_num_threads(1)
     torch.manual_seed(0)
-    rules = ChainBuilder(ModelInfo.load(parser.parse_args().model), Registry())
-    print(f"once per process: {timed(rules.warm) * 1e3:.0f} ms\n")
+    builder = ChainBuilder(ModelInfo.load(parser.parse_args().model), Registry())
+    print(f"once per process: {timed(builder.warm) * 1e3:.0f} ms\n")
     print("| constraint | compile | gateway's check | first mask | later mask | applied to a row | fork |")
     print("| --- " * 7 + "|")
     for name, (fields, answer) in CONSTRAINTS.items():
-        build, check, *per_token = constraint_cost(rules, fields, answer)
+        build, check, *per_token = constraint_cost(builder, fields, answer)
         cells = [name, f"{build * 1e3:.1f} ms", f"{check * 1e3:.0f} ms", *(f"{t * 1e6:.0f} µs" for t in per_token)]
         print(f"| {' | '.join(cells)} |")
     print()
     for rows in (1, 16, 256):
-        print(f"frequency penalty, {rows} rows of 256 tokens: {penalty_cost(rules, rows, 256) * 1e6:.0f} µs a call")
+        print(f"frequency penalty, {rows} rows of 256 tokens: {penalty_cost(builder, rows, 256) * 1e6:.0f} µs a call")
 
 
 if __name__ == "__main__":

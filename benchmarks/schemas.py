@@ -1,7 +1,7 @@
 """How many real JSON schemas are enforced: python -m benchmarks.schemas SCHEMAS.jsonl
 
 Each line holds an `id`, a `schema`, and lists of `valid` and `invalid` instances. An instance is admitted if,
-token by token, the masks that a worker applies let it through and then allow the end token. An answer
+token by token, the masks that a worker applies allow it and then the end token. An answer
 writes an object's keys in the order of the schema, so each instance is tried as it is written and in that order.
 The exit status is 1 if an invalid instance is admitted either way, or a valid one neither way.
 """
@@ -26,13 +26,13 @@ from tandem.workers.processors.registry import Registry
 from tandem.workers.request import Request
 
 
-def admits(rules: ChainBuilder, request: Request, instance: Any) -> bool:
-    model_info, chain = rules.model_info, rules.build(request)
+def admits(builder: ChainBuilder, request: Request, instance: Any) -> bool:
+    model_info, chain = builder.model_info, builder.build(request)
     text = json.dumps(instance, ensure_ascii=False)
     ids = (*model_info.tokenizer.encode(text, add_special_tokens=False), model_info.end_token_ids[0])
     logits = torch.empty(1, model_info.vocab_size)
     for position, token_id in enumerate(ids):
-        # Only the instance's own token is on offer, so forced text may be spelled as the instance spells it.
+        # Only the instance's own token is allowed, so forced text may be tokenized as the instance is.
         logits.fill_(-torch.inf)[0, token_id] = 0
         if process([chain], [Tokens((0,), ids[:position])], logits):
             return False
@@ -66,8 +66,8 @@ def main() -> int:
     parser.add_argument("--model", default=DEFAULT_DRAFT, help="whose tokenizer to use")
     arguments = parser.parse_args()
     torch.set_num_threads(1)
-    rules = ChainBuilder(ModelInfo.load(arguments.model), Registry())
-    rules.warm()
+    builder = ChainBuilder(ModelInfo.load(arguments.model), Registry())
+    builder.warm()
     cases = [json.loads(line) for line in arguments.path.read_text(encoding="utf-8").split("\n") if line]
     as_written = complete = refused = invalid = admitted = 0
     seconds = []
@@ -75,27 +75,27 @@ def main() -> int:
         request = Request(prompt_token_ids=(0,), json_schema=json.dumps(case["schema"]))
         start = time.perf_counter()
         try:
-            rules.check(request)
+            builder.check(request)
         except InvalidRequest as error:
             refused += 1
             print(f"refused {case['id']}: {error}")
             continue
         seconds.append(time.perf_counter() - start)
         orders = key_orders(case["schema"])
-        unordered = [instance for instance in case["valid"] if not admits(rules, request, instance)]
-        missed = sum(not admits(rules, request, reordered(instance, orders)) for instance in unordered)
+        unordered = [instance for instance in case["valid"] if not admits(builder, request, instance)]
+        missed = sum(not admits(builder, request, reordered(instance, orders)) for instance in unordered)
         leaked = sum(
-            admits(rules, request, instance) or admits(rules, request, reordered(instance, orders))
+            admits(builder, request, instance) or admits(builder, request, reordered(instance, orders))
             for instance in case["invalid"]
         )
         as_written += not unordered
         if missed or leaked:
-            print(f"WRONG {case['id']}: {missed} valid instances turned away, {leaked} invalid ones admitted")
+            print(f"WRONG {case['id']}: {missed} valid instances rejected, {leaked} invalid ones admitted")
         complete, invalid, admitted = complete + (not missed), invalid + len(case["invalid"]), admitted + leaked
     wrong = len(cases) - complete - refused
     print(f"schemas that admit all their valid instances: {complete} of {len(cases)} ({complete / len(cases):.1%})")
     print(f"  with their keys left in the order of the file: {as_written} ({as_written / len(cases):.1%})")
-    print(f"refused by name: {refused}; accepted but turning a valid instance away: {wrong}")
+    print(f"refused by name: {refused}; accepted but rejecting a valid instance: {wrong}")
     print(f"invalid instances admitted: {admitted} of {invalid}")
     if seconds:
         print(

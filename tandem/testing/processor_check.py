@@ -1,4 +1,4 @@
-"""`check_processor`: does a plugin give the same answer however the engine comes by it?"""
+"""`check_processor`: tests that a plugin's results do not change with speculation, batching or failover."""
 
 from __future__ import annotations
 
@@ -41,12 +41,12 @@ _SECOND_RUN = (
 )
 _FORK = "The draft's fork shares state with the original. Make fork() copy all that __call__ changes."
 _NOT_PURE = "It declares pure = True but keeps state, which the draft's calls then change. Remove `pure = True`."
-_NEIGHBOURS = "Instances share state. Create it in __init__, not on the class or in a module."
+_SHARED_STATE = "Instances share state. Create it in __init__, not on the class or in a module."
 _RESUME = "Its state does not follow from the calls that it got, so another worker cannot rebuild it."
 
 
 class ProcessorCheckFailed(AssertionError):
-    """The message says in which run and at which token the processor went astray, and the likely cause."""
+    """The message says in which run and at which token the processor's result differed, and the likely cause."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -72,39 +72,38 @@ def check_processor(
     text = params.model_dump_json(by_alias=True) if isinstance(params, BaseModel) else json.dumps(dict(params or {}))
     with tempfile.TemporaryDirectory() as folder:
         try:
-            bench = _Bench(cls, Path(folder), tokenizer)
-            named = Processor(name=bench.name, params_json=text)
+            checker = _Checker(cls, Path(folder), tokenizer)
+            named = Processor(name=checker.name, params_json=text)
             for prompt in prompts:
                 for sampling in ({"temperature": 0}, {"temperature": 1, "seed": 7}):
-                    bench.compare({"prompt": prompt, "max_tokens": max_tokens, "processors": [named], **sampling})
+                    checker.compare({"prompt": prompt, "max_tokens": max_tokens, "processors": [named], **sampling})
         except (StartupError, RequestError) as error:
             raise ProcessorCheckFailed(str(error)) from None
-    if failures := bench.engine.stats().fork_failures:
+    if failures := checker.engine.stats().fork_failures:
         message = f"the processor's fork failed {failures} times: answers are right, but drafts go without it"
         warnings.warn(message, stacklevel=2)
-    return Report(bench.runs, bench.tokens, failures)
+    return Report(checker.runs, checker.tokens, failures)
 
 
-class _Bench:
-    """An engine whose one plugin is watched: a difference in its logits counts even if no token changes."""
+class _Checker:
+    """An engine that records one plugin's calls: a difference in its logits counts even if no token changes."""
 
-    def __init__(self, given: Any, folder: Path, tokenizer: PreTrainedTokenizerBase | None) -> None:
+    def __init__(self, plugin: Any, folder: Path, tokenizer: PreTrainedTokenizerBase | None) -> None:
         self.name, self.runs, self.tokens = "your_processor", 0, 0
-        unwatched, registry = Registry(), Registry()
-        unwatched.add(self.name, given)
-        self._cls = unwatched.get(self.name)
-        registry.add(self.name, self._watched(self._cls))
-        self._results: dict[tuple[Tokens, bytes], bytes] = {}  # per history and row that went in, what came out
-        self._astray: list[int] = []
+        plain_registry, registry = Registry(), Registry()
+        plain_registry.add(self.name, plugin)
+        self._cls = plain_registry.get(self.name)
+        registry.add(self.name, self._recording(self._cls))
+        self._results: dict[tuple[Tokens, bytes], bytes] = {}  # (history, input digest): output digest
+        self._mismatches: list[int] = []  # output positions
         self._calls: list[tuple[Any, Tokens, Tensor]] = []
         target = str(write_tiny_model(folder / "target", tokenizer=tokenizer, max_context=CONTEXT))
         draft = str(write_tiny_model(folder / "draft", tokenizer=tokenizer, max_context=CONTEXT, noise=0.1))
         config = EngineConfig(model=target, draft=draft, device="cpu", kv_cache_tokens=4 * CONTEXT)
         self._preprocessor = Preprocessor(ModelInfo.load(target), registry, CONTEXT)
         self.engine = SpeculativeEngine()
-        self.engine.assemble(
-            config, self._preprocessor, load_model(target, config), load_model(draft, config, draft=True)
-        )
+        models = load_model(target, config), load_model(draft, config, draft=True)
+        self.engine.assemble(config, self._preprocessor, *models)
 
     def compare(self, fields: dict[str, Any]) -> None:
         def job(draft_tokens: int, **more: Any) -> Job:
@@ -115,7 +114,7 @@ class _Bench:
         plain = self._run("a plain run", job(0))
         first_calls = list(self._calls)
         self._expect(plain, "a second plain run", _SECOND_RUN, job(0))
-        self._expect(plain, "a run beside another request", _NEIGHBOURS, job(0), job(0, prompt="hello world"))
+        self._expect(plain, "a run beside another request", _SHARED_STATE, job(0), job(0, prompt="hello world"))
         self._expect(plain, "a run with speculation", _NOT_PURE if self._cls.pure else _FORK, job(4))
         for cut in sorted({1, len(plain) // 2, len(plain) - 1} - {0, len(plain)}):
             resumed = replace(job(4), progress=(Progress(plain[:cut]),))
@@ -126,8 +125,8 @@ class _Bench:
     def _expect(self, plain: tuple[int, ...], run: str, cause: str, *jobs: Job) -> None:
         tokens = self._run(run, *jobs)
         self.runs, self.tokens = self.runs + 1, self.tokens + len(tokens)
-        if self._astray:
-            what = f"for output token {min(self._astray)} it returned other logits from the same history and logits"
+        if self._mismatches:
+            what = f"for output token {min(self._mismatches)} it returned other logits from the same history and logits"
         elif tokens != plain:
             at = next((i for i, (a, b) in enumerate(zip(tokens, plain, strict=False)) if a != b), 0)
             what = f"from output token {at} the answer is {list(tokens[at : at + 4])}, not {list(plain[at : at + 4])}"
@@ -161,12 +160,12 @@ class _Bench:
         if not same:
             raise ProcessorCheckFailed(
                 f"{self._cls.__name__}.batch gives other logits than __call__ does row by row, so an answer would "
-                "depend on its neighbours. Make them agree bit for bit, or remove batch."
+                "depend on its batch. Make them agree bit for bit, or remove batch."
             )
 
-    def _watched(self, cls: type[LogitsProcessor]) -> type:
+    def _recording(self, cls: type[LogitsProcessor]) -> type:
         def call(processor: LogitsProcessor, tokens: Tokens, logits: Tensor) -> Tensor:
-            if getattr(processor, "_runs_on_the_draft", False):  # its state follows from other logits
+            if getattr(processor, "_runs_on_the_draft", False):  # a fork's state depends on the draft's logits
                 return cls.__call__(processor, tokens, logits)
             before = logits.clone()
             if len(self._calls) < 4:
@@ -175,14 +174,14 @@ class _Bench:
             if isinstance(returned, Tensor):
                 digest = _digest(returned)
                 if self._results.setdefault((tokens, _digest(before)), digest) != digest:
-                    self._astray.append(len(tokens.output))
+                    self._mismatches.append(len(tokens.output))
             return returned
 
         def fork(processor: LogitsProcessor) -> LogitsProcessor:
-            twin = cls.fork(processor)
-            if twin is not processor:
-                vars(twin)["_runs_on_the_draft"] = True
-            return twin
+            forked = cls.fork(processor)
+            if forked is not processor:
+                vars(forked)["_runs_on_the_draft"] = True
+            return forked
 
         return type(cls.__name__, (cls,), {"__call__": call, "fork": fork})
 

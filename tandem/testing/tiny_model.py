@@ -70,7 +70,7 @@ def write_tiny_model(
     weights = {}
     for name, shape in shapes.items():
         drawn = torch.randn(shape, generator=base) + noise * torch.randn(shape, generator=perturbation)
-        # A sharp head gives distributions with a few likely tokens, as a trained model's are.
+        # Large lm_head weights give distributions with a few likely tokens, as a trained model's are.
         scale = {"model.embed_tokens": 1.0, "lm_head": 3 / width**0.5}.get(name, shape[-1] ** -0.5)
         weights[f"{name}.weight"] = (torch.ones(shape) if len(shape) == 1 else drawn * scale).bfloat16()
     folder.mkdir(parents=True, exist_ok=True)

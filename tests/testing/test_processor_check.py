@@ -10,8 +10,8 @@ from tandem.testing import ProcessorCheckFailed, check_processor
 QUICK = {"prompts": ["red fox red fox red"], "max_tokens": 12}
 
 
-class Drifting(LogitsProcessor):
-    """Sound: its state follows from its calls. It is too gentle to change a token, so only the logits can tell."""
+class Stateful(LogitsProcessor):
+    """Correct: its state depends only on its calls. It changes no sampled token, only the logits."""
 
     class Params(BaseModel):
         pass
@@ -26,13 +26,13 @@ class Drifting(LogitsProcessor):
         return logits
 
 
-class Random(Drifting):
+class Random(Stateful):
     def __call__(self, tokens, logits):
         logits[5] -= 100 + int.from_bytes(os.urandom(2))
         return logits
 
 
-class SharedAcrossInstances(Drifting):
+class SharedAcrossInstances(Stateful):
     def __init__(self, tokenizer, params):
         super().__init__(tokenizer, params)
         SharedAcrossInstances.calls = itertools.count()
@@ -42,18 +42,18 @@ class SharedAcrossInstances(Drifting):
         return logits
 
 
-class ShallowFork(Drifting):
+class ShallowFork(Stateful):
     def fork(self):
-        twin = type(self)(self.tokenizer, self.params)
-        twin.seen = self.seen
-        return twin
+        forked = type(self)(self.tokenizer, self.params)
+        forked.seen = self.seen
+        return forked
 
 
-class FalselyPure(Drifting):
+class FalselyPure(Stateful):
     pure = True
 
 
-class WrongBatch(Drifting):
+class WrongBatch(Stateful):
     pure = True
 
     def __call__(self, tokens, logits):
@@ -64,18 +64,18 @@ class WrongBatch(Drifting):
         return logits - logits.max()
 
 
-class Forgetful(Drifting):
+class ReturnsNone(Stateful):
     def __call__(self, tokens, logits):
         logits[5] = 0
 
 
-class Unforkable(Drifting):
+class Unforkable(Stateful):
     def fork(self):
         raise NotImplementedError
 
 
-def test_a_sound_stateful_processor_passes():
-    report = check_processor(Drifting, **QUICK)
+def test_a_correct_stateful_processor_passes():
+    report = check_processor(Stateful, **QUICK)
     assert report.runs == 12 and report.tokens > 100 and report.fork_failures == 0
 
 
@@ -87,7 +87,7 @@ def test_a_sound_stateful_processor_passes():
         (ShallowFork, "with speculation.*fork shares state"),
         (FalselyPure, "with speculation.*Remove `pure = True`"),
         (WrongBatch, "batch gives other logits"),
-        (Forgetful, "fails in a plain run.*returned NoneType"),
+        (ReturnsNone, "fails in a plain run.*returned NoneType"),
         (object, "not a subclass"),
     ],
 )

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from tandem.workers.errors import StartupError, quote
 
-DESCRIPTION_FILES = ["*.json", "*.jinja", "merges.txt", "vocab.txt", "tokenizer.model"]
+METADATA_FILES = ["*.json", "*.jinja", "merges.txt", "vocab.txt", "tokenizer.model"]
 WEIGHT_FILES = ["model*.safetensors"]
 
 
@@ -25,9 +25,9 @@ def fetch(name: str, *, weights: bool = True) -> Path:
 def _download(name: str, weights: bool) -> Path:
     from huggingface_hub import snapshot_download
 
-    patterns = DESCRIPTION_FILES + (WEIGHT_FILES if weights else [])
+    patterns = METADATA_FILES + (WEIGHT_FILES if weights else [])
     snapshot = partial(snapshot_download, name, allow_patterns=patterns, ignore_patterns=["*/*"])
-    # A whole copy in the cache is used as it is: a restart neither waits for the hub nor changes the weights.
+    # A complete copy in the cache is used as it is: a restart neither waits for the hub nor changes the weights.
     with suppress(OSError, ValueError):
         folder = Path(snapshot(local_files_only=True))
         if all(any(folder.glob(needed)) for needed in ("config.json", "tokenizer*", *WEIGHT_FILES[:weights])):

@@ -42,7 +42,7 @@ class ModelInfo:
             config = AutoConfig.from_pretrained(folder, trust_remote_code=False).get_text_config()
             tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
             generation = _read_json(folder / "generation_config.json")
-        except Exception as error:  # transformers has no one type for a folder that it cannot read
+        except Exception as error:  # transformers has no single exception type for a folder that it cannot read
             cause = " ".join(str(error).split())[:200]
             raise StartupError(f"model {quote(name)} cannot be read: {cause}") from None
         if not getattr(tokenizer, "is_fast", False):
@@ -60,10 +60,8 @@ class ModelInfo:
         )
 
     def check_draft(self, draft: ModelInfo) -> None:
-        """Refuse a draft whose ids mean other tokens. Either vocabulary may go on past the other."""
-        ours, theirs = (
-            {i: token for token, i in model_info.tokenizer.get_vocab().items()} for model_info in (self, draft)
-        )
+        """Refuse a draft whose ids mean other tokens. Either vocabulary may be the longer one."""
+        ours, theirs = ({i: token for token, i in info.tokenizer.get_vocab().items()} for info in (self, draft))
         for token_id in sorted(ours.keys() & theirs.keys()):
             if ours[token_id] != theirs[token_id]:
                 raise StartupError(

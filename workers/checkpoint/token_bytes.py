@@ -18,34 +18,34 @@ _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 
 
 class TokenBytes:
-    """Spells tokens on demand. An id past the tokenizer's last is spelled as nothing."""
+    """Each token's bytes, computed on first use. An id past the tokenizer's last has none."""
 
     def __init__(self, tokenizer: PreTrainedTokenizerBase, vocab_size: int) -> None:
         self._backend = tokenizer.backend_tokenizer
         self._added = self._backend.get_added_tokens_decoder()
-        self._known: list[bytes | None] = [None] * vocab_size
+        self._cache: list[bytes | None] = [None] * vocab_size
         decoder = self._backend.decoder
         steps = _steps(json.loads(decoder.__getstate__())) if decoder else []
         kinds = {step["type"] for step in steps}
         self._byte_level = "ByteLevel" in kinds
         self._byte_fallback = "ByteFallback" in kinds
-        # SentencePiece starts a text with a space that is no part of it.
+        # SentencePiece starts a text with a prefix space, which decoding removes.
         prepends = any(step.get("prepend_scheme", "never") != "never" for step in steps)
         self.adds_prefix_space = prepends or "Strip" in kinds
 
     def token(self, token_id: int) -> bytes:
         """The token's bytes; for a special token, its name."""
-        known = self._known[token_id]
-        if known is None:
-            known = self._known[token_id] = self._spell(token_id)
-        return known
+        cached = self._cache[token_id]
+        if cached is None:
+            cached = self._cache[token_id] = self._decode(token_id)
+        return cached
 
     def text(self, token_id: int) -> bytes:
         """What the token adds to an answer: a special token adds nothing."""
         added = self._added.get(token_id)
         return b"" if added is not None and added.special else self.token(token_id)
 
-    def _spell(self, token_id: int) -> bytes:
+    def _decode(self, token_id: int) -> bytes:
         name: str = self._backend.id_to_token(token_id) or ""
         if self._byte_level:
             if token_id not in self._added and all(char in _BYTE_OF for char in name):

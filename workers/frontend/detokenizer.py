@@ -1,4 +1,4 @@
-"""Tokens to text, one at a time, with stop strings."""
+"""Incremental detokenization, with stop strings."""
 
 import codecs
 from collections.abc import Sequence
@@ -16,9 +16,9 @@ class Detokenizer:
         self._decoder = _Utf8(errors="replace")
         self._unsent = ""
 
-    def push(self, spelled: bytes, *, may_stop: bool = True) -> str | None:
+    def push(self, token_bytes: bytes, *, may_stop: bool = True) -> str | None:
         """Add one token's bytes. If that completes a stop string, cut the text there and return it."""
-        fresh = self._decoder.decode(spelled)
+        fresh = self._decoder.decode(token_bytes)
         if self._strip and fresh:
             fresh, self._strip = fresh.removeprefix(" "), False
         known = len(self._unsent)
@@ -34,13 +34,13 @@ class Detokenizer:
         return first[2]
 
     def take(self, *, final: bool = False) -> str:
-        """The text that is safe to send. At the end that is all of it, less a character cut short."""
-        cut = len(self._unsent) if final else min(map(self._first_open, self._stops), default=len(self._unsent))
+        """The text that is safe to send. At the end that is all of it, except an incomplete last character."""
+        cut = min(map(self._partial_stop_start, () if final else self._stops), default=len(self._unsent))
         ready, self._unsent = self._unsent[:cut], self._unsent[cut:]
         fresh, self._skip = ready[self._skip :], max(0, self._skip - len(ready))
         return fresh
 
-    def _first_open(self, stop: str) -> int:
+    def _partial_stop_start(self, stop: str) -> int:
         """Where the longest tail of the text starts that `stop` could still complete."""
         text = self._unsent
         at = text.find(stop[0], max(0, len(text) - len(stop) + 1))

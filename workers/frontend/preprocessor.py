@@ -1,4 +1,4 @@
-"""From a request to a job. Whatever fault can be known before a model runs is refused here."""
+"""From a request to a job. Every error that can be found before the model runs is raised here."""
 
 import uuid
 from collections.abc import Sequence
@@ -61,18 +61,17 @@ class Preprocessor:
         self.chains.check(request)
         # No answer is longer than the context, so neither is the useful part of a prediction.
         prediction = self._ids(request.prediction[: self.max_context * self._longest_token])[: 2 * self.max_context]
-        prediction = tuple(
-            token for token in prediction if token < self.model_info.vocab_size
-        )  # a tokenizer may have more
+        # A tokenizer may have more tokens than the model.
+        prediction = tuple(token for token in prediction if token < self.model_info.vocab_size)
         return Job(job_id, request, prompt, min(request.max_tokens or room, room), prediction)
 
     def tokenize(self, request: Request) -> tuple[int, ...]:
         """The ids of the request's prompt, whether or not they fit the context."""
         return request.prompt_token_ids or self._encode(request, None)
 
-    def _encode(self, request: Request, most_chars: int | None) -> tuple[int, ...]:
+    def _encode(self, request: Request, max_chars: int | None) -> tuple[int, ...]:
         text = self._render(request.messages) if request.prompt is None else request.prompt
-        if most_chars is not None and len(text) > most_chars:
+        if max_chars is not None and len(text) > max_chars:
             raise InvalidRequest(
                 f"{request.given(*INPUTS)[0]}: must be under {self.max_context} tokens, the context "
                 f"(got {len(text)} characters, which cannot be)"
@@ -80,13 +79,13 @@ class Preprocessor:
         if request.prompt is None:
             return self._ids(text)  # the template writes whatever start token the model needs
         ids, start = self._ids(text), self.model_info.tokenizer.bos_token_id
-        wants_start = start is not None and self._ids("a", special=True)[:1] == (start,)
-        return (start, *ids) if wants_start and ids[:1] != (start,) else ids
+        adds_bos = start is not None and self._ids("a", special=True)[:1] == (start,)
+        return (start, *ids) if adds_bos and ids[:1] != (start,) else ids
 
     def _ids(self, text: str, special: bool = False) -> tuple[int, ...]:
         if not text:
             return ()
-        # The batch form releases the interpreter's lock, so a long text stalls no other request.
+        # The batch form releases the GIL, so a long text stalls no other request.
         [encoding] = self.model_info.tokenizer.backend_tokenizer.encode_batch_fast([text], add_special_tokens=special)
         return tuple(encoding.ids)
 
@@ -99,7 +98,7 @@ class Preprocessor:
         turns = [message.model_dump() for message in messages]
         try:
             return str(tokenizer.apply_chat_template(turns, tokenize=False, add_generation_prompt=True))
-        except Exception as error:  # a template refuses a conversation by raising whatever it likes
+        except Exception as error:  # a template refuses a conversation by raising any exception
             raise InvalidRequest(f"messages: the model's chat template refuses them: {quote(str(error))}") from None
 
     def _check_ids(self, name: str, ids: Sequence[int]) -> None:

@@ -18,7 +18,7 @@ from tandem.workers.processors.base import LogitsProcessor, Tokens
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
-# Arguments of a transformers processor that the engine fills in, so that a client neither must nor can.
+# Arguments of a transformers processor that the engine fills in, and that a client cannot set.
 _FROM_TOKENIZER: dict[str, Callable[[Any], object]] = {
     "tokenizer": lambda tokenizer: tokenizer,
     "eos_token_id": lambda tokenizer: tokenizer.eos_token_id,
@@ -37,18 +37,18 @@ _FROM_FIRST_CALL: dict[str, Callable[[Tokens, Tensor], object]] = {
 
 class _Transformers(LogitsProcessor):
     make: ClassVar[Callable[..., Any]]
-    wants: ClassVar[frozenset[str]]  # the arguments that the engine fills in
+    injected: ClassVar[frozenset[str]]  # the arguments that the engine fills in
 
     def __init__(self, tokenizer: PreTrainedTokenizerBase, params: BaseModel) -> None:
         super().__init__(tokenizer, params)
-        self._arguments = {name: get(tokenizer) for name, get in _FROM_TOKENIZER.items() if name in self.wants}
+        self._arguments = {name: get(tokenizer) for name, get in _FROM_TOKENIZER.items() if name in self.injected}
         self._arguments |= dict(params)
-        self.inner = None if self.wants & _FROM_FIRST_CALL.keys() else type(self).make(**self._arguments)
+        self.inner = None if self.injected & _FROM_FIRST_CALL.keys() else type(self).make(**self._arguments)
 
     def __call__(self, tokens: Tokens, logits: Tensor) -> Tensor:
         if self.inner is None:
-            late = {name: get(tokens, logits) for name, get in _FROM_FIRST_CALL.items() if name in self.wants}
-            self.inner = type(self).make(**late | self._arguments)
+            deferred = {name: get(tokens, logits) for name, get in _FROM_FIRST_CALL.items() if name in self.injected}
+            self.inner = type(self).make(**deferred | self._arguments)
         scores = self.inner(torch.tensor([tokens.prompt + tokens.output], device=logits.device), logits[None])
         return scores.squeeze(0) if isinstance(scores, Tensor) else scores
 
@@ -60,10 +60,10 @@ class _Vllm(LogitsProcessor):
         super().__init__(tokenizer, params)
         self.inner = type(self).make(tokenizer, params)
         # vLLM passes the prompt as well to a processor that takes three arguments.
-        self._wants_prompt = len(inspect.signature(self.inner).parameters) == 3
+        self._takes_prompt = len(inspect.signature(self.inner).parameters) == 3
 
     def __call__(self, tokens: Tokens, logits: Tensor) -> Tensor:
-        prompt = [list(tokens.prompt)] if self._wants_prompt else []
+        prompt = [list(tokens.prompt)] if self._takes_prompt else []
         return self.inner(*prompt, list(tokens.output), logits)
 
 
@@ -78,23 +78,23 @@ def from_transformers(source: Any, /, *, pure: bool = False, **fixed: Any) -> ty
         if fixed:
             raise TypeError(f"an instance takes no arguments (got {', '.join(fixed)}): pass its class instead")
         shared = {id(tokenizer): tokenizer} if (tokenizer := getattr(source, "tokenizer", None)) is not None else {}
-        members = {"make": lambda: copy.deepcopy(source, dict(shared)), "wants": frozenset(), "pure": pure}
+        members = {"make": lambda: copy.deepcopy(source, dict(shared)), "injected": frozenset(), "pure": pure}
         return _subclass(_Transformers, type(source), create_model("Params"), members)
     signature = inspect.signature(source)
     signature.bind_partial(**fixed)
-    open_arguments = {
+    unbound = {
         name: argument
         for name, argument in signature.parameters.items()
         if name not in fixed and argument.kind not in (argument.VAR_POSITIONAL, argument.VAR_KEYWORD)
     }
-    wants = frozenset(open_arguments.keys() & {*_FROM_TOKENIZER, *_FROM_FIRST_CALL})
+    injected = frozenset(unbound.keys() & {*_FROM_TOKENIZER, *_FROM_FIRST_CALL})
     hints = _hints(source.__init__ if inspect.isclass(source) else source)
     fields: dict[str, Any] = {
         name: (_json_type(hints.get(name, Any)), ... if argument.default is argument.empty else argument.default)
-        for name, argument in open_arguments.items()
-        if name not in wants
+        for name, argument in unbound.items()
+        if name not in injected
     }
-    members = {"make": lambda **arguments: source(**arguments, **fixed), "wants": wants, "pure": pure}
+    members = {"make": lambda **arguments: source(**arguments, **fixed), "injected": injected, "pure": pure}
     return _subclass(_Transformers, source, create_model("Params", **fields), members)
 
 

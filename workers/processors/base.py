@@ -1,4 +1,4 @@
-"""The class that every rule on logits derives from, built in or a plugin."""
+"""The class that every logits processor derives from, built in or a plugin."""
 
 from __future__ import annotations
 
@@ -27,18 +27,18 @@ TokenId = Annotated[int, Field(ge=0), AfterValidator(_in_vocabulary)]
 
 @dataclass(frozen=True, slots=True)
 class Tokens:
-    """What stands before the token that is being chosen."""
+    """The token ids before the position that is being sampled."""
 
     prompt: tuple[int, ...]
     output: tuple[int, ...]
 
 
 class LogitsProcessor:
-    """A rule that reshapes the logits of each next token.
+    """Changes the logits of each next token before it is sampled.
 
-    There is one instance per choice. It is called once per output token, in order and with the true
-    history, whether or not the engine speculates. State lives on the instance and follows from those
-    calls.
+    There is one instance per choice. It is called once per output token, in order and with accepted
+    tokens only, whether or not the engine speculates. State lives on the instance and must depend on
+    those calls alone.
     """
 
     Params: ClassVar[type[BaseModel]]
@@ -50,20 +50,20 @@ class LogitsProcessor:
         self.params = params
 
     def __call__(self, tokens: Tokens, logits: Tensor) -> Tensor:
-        """Return the row of float32 logits, [vocab], changed in place or anew."""
+        """Return the row of float32 logits, [vocab], changed in place or as a new tensor."""
         raise NotImplementedError
 
     @classmethod
     def batch(cls, instances: Sequence[Self], tokens: Sequence[Tokens], logits: Tensor) -> Tensor:
-        """The same for every row that uses this class at once: [rows, vocab]. Optional.
+        """Process all rows that use this class in one call: [rows, vocab]. Optional.
 
-        The engine uses it for a `pure` class only. When it raises, the rows are tried one by one to find
-        the request at fault, and state that had moved on could not be put back.
+        The engine uses it for a `pure` class only. If it raises, the rows are retried one by one to find
+        the failing request, which would advance a stateful processor twice.
         """
         for row, instance in enumerate(instances):
             logits[row] = instance(tokens[row], logits[row])
         return logits
 
     def fork(self) -> Self:
-        """A copy for the draft to run ahead on, thrown away after the step."""
+        """A copy that processes the draft's proposals and is discarded after the step."""
         return copy.deepcopy(self, {id(self.tokenizer): self.tokenizer})

@@ -1,4 +1,4 @@
-"""From a request to its chain of processors. The gateway checks; a worker builds."""
+"""Builds a request's chain of processors. The gateway calls `check`, and a worker `build`."""
 
 import math
 from collections import Counter
@@ -11,9 +11,9 @@ from pydantic import BaseModel, ValidationError
 from tandem.workers.checkpoint.model_info import ModelInfo
 from tandem.workers.errors import InvalidRequest, Unavailable, explain, quote
 from tandem.workers.processors.base import LogitsProcessor
-from tandem.workers.processors.builtin.base import Builtin, Setting, Stage
+from tandem.workers.processors.builtin.base import Builtin, RequestInfo, Stage
 from tandem.workers.processors.chain import Chain, ChainEntry
-from tandem.workers.processors.faults import blame, describe
+from tandem.workers.processors.faults import describe, to_request_error
 from tandem.workers.processors.grammar.guided import Guided
 from tandem.workers.processors.registry import BUILT_INS, Registry
 from tandem.workers.processors.strict_json import read_json
@@ -21,7 +21,7 @@ from tandem.workers.processors.vocabulary import vocabulary_of
 from tandem.workers.request import Processor, Request
 
 # A field of the request is shorthand for the built-in of its name: the parameter that it fills, and the
-# values that ask for nothing.
+# values that leave it off.
 SHORTHANDS: dict[str, tuple[str, tuple[object, ...]]] = {
     "logit_bias": ("bias", ({},)),
     "repetition_penalty": ("penalty", (None, 1)),
@@ -35,7 +35,7 @@ SHORTHANDS: dict[str, tuple[str, tuple[object, ...]]] = {
     "allowed_texts": ("texts", ((),)),
     "min_tokens": ("count", (0,)),
 }
-# What can be built between two steps, in about a millisecond.
+# Up to these sizes a chain is built between two steps, in about a millisecond.
 QUICK_BAD_WORD_CHARS = 128
 QUICK_TOKEN_IDS = 8192
 QUICK_PARAMS_CHARS = 128
@@ -50,13 +50,13 @@ class ChainBuilder:
         self._vocabulary = vocabulary_of(model_info)
 
     def warm(self) -> None:
-        """Pay now what the first constrained request would pay."""
+        """Build the vocabulary's tables now, so that the first constrained request does not wait for them."""
         self.build(Request(prompt_token_ids=(0,), regex=".*"))
-        self._vocabulary.starts_of(b" ")
+        self._vocabulary.prefix_tokens(b" ")
 
     def check(self, request: Request) -> None:
-        """Raise `InvalidRequest` for any fault that can be known before the model runs. No plugin is built."""
-        for name, cls, params, place in self._plan(request):
+        """Raise `InvalidRequest` for any error that can be found before the model runs. No plugin is built."""
+        for name, cls, params, order in self._plan(request):
             if issubclass(cls, Guided) and _is_built_in(cls):
                 try:
                     cls.check_compile_limits(params)
@@ -64,7 +64,7 @@ class ChainBuilder:
                     raise InvalidRequest(f"{name}: {error}") from None
                 except (OSError, SubprocessError) as error:
                     raise Unavailable(f"{name}: the server could not try it ({describe(error)}); try again") from None
-                self._entry(name, cls, params, place, request)
+                self._entry(name, cls, params, order, request)
 
     def is_slow(self, request: Request) -> bool:
         """Whether `build` may take so long that it must stay off the step loop."""
@@ -73,10 +73,10 @@ class ChainBuilder:
             or sum(map(len, request.bad_words)) > QUICK_BAD_WORD_CHARS
             or len(request.allowed_token_ids) > QUICK_TOKEN_IDS
             or any(
-                named.name not in BUILT_INS
-                or issubclass(BUILT_INS[named.name], Guided)
-                or len(named.params_json) > QUICK_PARAMS_CHARS
-                for named in request.processors
+                spec.name not in BUILT_INS
+                or issubclass(BUILT_INS[spec.name], Guided)
+                or len(spec.params_json) > QUICK_PARAMS_CHARS
+                for spec in request.processors
             )
         )
 
@@ -85,15 +85,13 @@ class ChainBuilder:
 
         `like` is the chain of another choice of the request. Its pure built-ins are shared, not built again.
         """
-        shared = (
-            {entry.place: entry for entry in like.entries if entry.built_in and entry.processor.pure} if like else {}
-        )
+        shared = {each.order: each for each in (like.entries if like else ()) if each.built_in and each.processor.pure}
         return Chain([shared.get(planned[-1]) or self._entry(*planned, request) for planned in self._plan(request)])
 
     def _plan(self, request: Request) -> list[tuple[str, type[LogitsProcessor], BaseModel, tuple[Stage, int]]]:
         ranks: Counter[Stage] = Counter()
         plan = []
-        for name, cls, params, stage in self._wanted(request):
+        for name, cls, params, stage in self._requested(request):
             plan.append((name, cls, params, (stage, ranks[stage])))
             ranks[stage] += 1
         constraints = [name for name, _, _, (stage, _) in plan if stage == Stage.GRAMMAR]
@@ -101,23 +99,23 @@ class ChainBuilder:
             raise InvalidRequest(
                 f"processors: a request takes at most one constraint (got {' and '.join(constraints)})"
             )
-        if constraints and (clashes := request.given("stop", "ignore_eos")):
-            raise InvalidRequest(f"{clashes[0]}: cannot be combined with {constraints[0]}, which decides the end")
+        if constraints and (conflicts := request.given("stop", "ignore_eos")):
+            raise InvalidRequest(f"{conflicts[0]}: cannot be combined with {constraints[0]}, which decides the end")
         return plan
 
-    def _wanted(self, request: Request) -> Iterator[tuple[str, type[LogitsProcessor], BaseModel, Stage]]:
-        for name, (parameter, idle) in SHORTHANDS.items():
-            if (value := getattr(request, name)) not in idle:
+    def _requested(self, request: Request) -> Iterator[tuple[str, type[LogitsProcessor], BaseModel, Stage]]:
+        for name, (parameter, off_values) in SHORTHANDS.items():
+            if (value := getattr(request, name)) not in off_values:
                 built_in = BUILT_INS[name]
                 yield name, built_in, built_in.Params.model_construct(**{parameter: value}), built_in.stage
-        for index, named in enumerate(request.processors):
-            cls = self.registry.get(named.name)
+        for index, spec in enumerate(request.processors):
+            cls = self.registry.get(spec.name)
             # A hard mask runs after every plugin, wherever it is listed.
             stage = max(cls.stage, Stage.LISTED) if issubclass(cls, Builtin) and _is_built_in(cls) else Stage.LISTED
-            yield named.name, cls, self._params(f"processors.{index} ({named.name})", named, cls.Params), stage
+            yield spec.name, cls, self._params(f"processors.{index} ({spec.name})", spec, cls.Params), stage
 
-    def _params(self, field: str, named: Processor, model: type[BaseModel]) -> BaseModel:
-        text = named.params_json.strip() or "{}"
+    def _params(self, field: str, spec: Processor, model: type[BaseModel]) -> BaseModel:
+        text = spec.params_json.strip() or "{}"
         try:
             if not isinstance(value := read_json(text), dict):
                 raise ValueError(f"must be a JSON object (got {quote(value)})")
@@ -129,23 +127,23 @@ class ChainBuilder:
         except ValidationError as error:
             raise InvalidRequest(f"{field}: {explain(error)}") from None
         except BaseException as error:  # a plugin's own validator
-            raise blame(named.name, error) from None
-        if unfit := _not_finite(params):  # pydantic reads the string "NaN" as a float
-            raise InvalidRequest(f"{field}: {unfit}")
+            raise to_request_error(spec.name, error) from None
+        if problem := _not_finite(params):  # pydantic reads the string "NaN" as a float
+            raise InvalidRequest(f"{field}: {problem}")
         return params
 
     def _entry(
-        self, name: str, cls: type[LogitsProcessor], params: BaseModel, place: tuple[Stage, int], request: Request
+        self, name: str, cls: type[LogitsProcessor], params: BaseModel, order: tuple[Stage, int], request: Request
     ) -> ChainEntry:
         built_in = _is_built_in(cls)
         ends = (*(() if request.ignore_eos else self.model_info.end_token_ids), *request.stop_token_ids)
-        setting = (Setting(self._vocabulary, tuple(dict.fromkeys(ends))),) if built_in else ()
+        request_info = (RequestInfo(self._vocabulary, tuple(dict.fromkeys(ends))),) if built_in else ()
         try:
-            return ChainEntry(name, cls(self.model_info.tokenizer, params, *setting), place, built_in)
+            return ChainEntry(name, cls(self.model_info.tokenizer, params, *request_info), order, built_in)
         except BaseException as error:
             if built_in and isinstance(error, ValueError):
                 raise InvalidRequest(f"{name}: {error}") from None
-            raise blame(name, error) from None
+            raise to_request_error(name, error) from None
 
 
 def _is_built_in(cls: type) -> bool:
@@ -153,7 +151,7 @@ def _is_built_in(cls: type) -> bool:
 
 
 def _not_finite(value: object, name: str = "") -> str | None:
-    """A complaint about the first number that the client set to NaN or infinity, if there is one."""
+    """An error message for the first number that the client set to NaN or infinity, if there is one."""
     inner: Any = ()
     if isinstance(value, float):
         return None if math.isfinite(value) else f"{name}: must be a finite number (got {value})"

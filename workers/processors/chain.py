@@ -12,17 +12,17 @@ from torch import Tensor
 from tandem.workers.errors import InvalidRequest, ProcessorError, RequestError
 from tandem.workers.processors.base import LogitsProcessor, Tokens
 from tandem.workers.processors.builtin.base import Builtin, Stage
-from tandem.workers.processors.faults import blame, describe
+from tandem.workers.processors.faults import describe, to_request_error
 from tandem.workers.processors.grammar.guided import Guided
 
-CERTAIN = 1e6  # how far a logit of +inf is put above all others: decisive at any temperature, and still finite
+INF_MARGIN = 1e6  # a logit of +inf becomes this far above all others: finite, yet sampled at any temperature
 
 
 @dataclass(frozen=True, slots=True)
 class ChainEntry:
     name: str
     processor: LogitsProcessor
-    place: tuple[Stage, int]  # the stage, and the rank within it
+    order: tuple[Stage, int]  # the stage, and the rank within it
     built_in: bool  # a built-in works on the batch in place; a plugin only ever sees a copy
 
     @property
@@ -32,35 +32,35 @@ class ChainEntry:
 
 class Chain:
     def __init__(self, entries: Iterable[ChainEntry] = (), *, forked: bool = False) -> None:
-        self.entries = sorted(entries, key=lambda entry: entry.place)
+        self.entries = sorted(entries, key=lambda entry: entry.order)
         self.forked = forked
-        self.failures = 0  # on a fork: the processors that the draft goes on without
+        self.failures = 0  # on a fork: how many processors failed and were dropped
         self.pure = all(entry.processor.pure for entry in self.entries)
         self.needs_replay = any(entry.needs_replay for entry in self.entries)
-        self.constrained = any(entry.place[0] == Stage.GRAMMAR for entry in self.entries)
+        self.constrained = any(entry.order[0] == Stage.GRAMMAR for entry in self.entries)
 
     def __bool__(self) -> bool:
         return bool(self.entries)
 
     def fork(self) -> "Chain":
-        """A chain for the draft to run ahead on. Nothing that happens to it reaches this one."""
+        """A chain for the draft's proposals. Running it does not change the state of this one."""
         entries = [entry if entry.processor.pure else _fork(entry) for entry in self.entries]
-        twin = Chain(filter(None, entries), forked=True)
-        twin.failures = len(self.entries) - len(twin.entries)
-        return twin
+        forked = Chain(filter(None, entries), forked=True)
+        forked.failures = len(self.entries) - len(forked.entries)
+        return forked
 
     def forced(self, tokens: Tokens) -> list[int]:
-        """The tokens that the grammar forces after this history. Never raises: a fault is for the mask to report."""
+        """The grammar's jump-forward tokens after this history. Never raises: `process` reports any error."""
         for entry in self.entries:
             if entry.built_in and isinstance(entry.processor, Guided):
                 try:
                     return entry.processor.forced(tokens)
-                except BaseException as error:  # a panic in llguidance is no Exception
+                except BaseException as error:  # a Rust panic in llguidance is not an Exception
                     describe(error)
         return []
 
     def replay(self, tokens: Tokens, logits_row: Tensor) -> RequestError | None:
-        """Show the stateful processors what they saw at this position on another worker."""
+        """Rebuild the stateful plugins after a failover, by repeating their call at this position."""
         end = max((i + 1 for i, entry in enumerate(self.entries) if entry.needs_replay), default=0)
         return process([Chain(self.entries[:end])], [tokens], logits_row[None].clone()).get(0)
 
@@ -78,7 +78,7 @@ def process(chains: Sequence[Chain], tokens: Sequence[Tokens], logits: Tensor) -
     groups: dict[tuple[tuple[Stage, int], type], dict[int, ChainEntry]] = defaultdict(dict)
     for row, chain in enumerate(chains):
         for entry in chain.entries:
-            groups[entry.place, type(entry.processor)][row] = entry
+            groups[entry.order, type(entry.processor)][row] = entry
     errors: dict[int, RequestError] = {}
     for key in sorted(groups, key=lambda key: key[0]):
         entries = {row: entry for row, entry in groups[key].items() if row not in errors}
@@ -100,26 +100,26 @@ def _run_built_in(entries: dict[int, ChainEntry], tokens: Sequence[Tokens], logi
     instances: list[Any] = [entry.processor for entry in entries.values()]
     try:
         instances[0].apply(instances, [tokens[row] for row in rows], logits, rows)
-    except BaseException as error:  # a panic in llguidance is no Exception
+    except BaseException as error:  # a Rust panic in llguidance is not an Exception
         describe(error)
         if len(rows) == 1:
-            return {rows[0]: blame(first.name, error)}
+            return {rows[0]: to_request_error(first.name, error)}
         return {r: e for row in rows for r, e in _run_built_in({row: entries[row]}, tokens, logits).items()}
-    if not Stage.LISTED <= first.place[0] < Stage.MIN_TOKENS:
+    if not Stage.LISTED <= first.order[0] < Stage.MIN_TOKENS:
         return {}  # bounded changes to the model's own logits, or a mask that never empties a row
     peaks = (logits if len(rows) == len(logits) else logits[rows]).amax(1).tolist()
-    verdicts = {
-        row: _judge(entries[row], logits[row], peak)
+    checked = {
+        row: _check_row(entries[row], logits[row], peak)
         for row, peak in zip(rows, peaks, strict=True)
         if not -inf < peak < inf
     }
-    return {row: error for row, error in verdicts.items() if error}
+    return {row: error for row, error in checked.items() if error}
 
 
 def _run_plugin(
     entries: dict[int, ChainEntry], tokens: Sequence[Tokens], logits: Tensor, forked: Sequence[bool]
 ) -> dict[int, RequestError]:
-    """A row is written only once its result has passed, so a failure leaves it as it was."""
+    """A row is written only once its result is validated, so a failure leaves it unchanged."""
     rows = list(entries)
     errors: dict[int, RequestError] = {}
     results = _run_batch([entry.processor for entry in entries.values()], [tokens[row] for row in rows], logits, rows)
@@ -128,17 +128,17 @@ def _run_plugin(
         for result, (row, entry) in zip(results, entries.items(), strict=True):
             try:
                 returned = entry.processor(tokens[row], result.clone())
-                if flaw := _flaw(returned, result.shape):
-                    errors[row] = ProcessorError(f"processor {entry.name!r} returned {flaw}")
+                if problem := _describe_invalid(returned, result.shape):
+                    errors[row] = ProcessorError(f"processor {entry.name!r} returned {problem}")
                 else:
                     result.copy_(returned.detach())
             except BaseException as error:  # sys.exit() too
-                errors[row] = blame(entry.name, error, quiet=forked[row])
+                errors[row] = to_request_error(entry.name, error, quiet=forked[row])
     for result, peak, row in zip(results, results.amax(1).tolist(), rows, strict=True):
         if row in errors:
             continue
-        if verdict := _judge(entries[row], result, peak):
-            errors[row] = verdict
+        if invalid := _check_row(entries[row], result, peak):
+            errors[row] = invalid
         else:
             logits[row] = result
     return errors
@@ -147,13 +147,13 @@ def _run_plugin(
 def _run_batch(
     instances: list[LogitsProcessor], tokens: list[Tokens], logits: Tensor, rows: list[int]
 ) -> Tensor | None:
-    """The rows after the class's own batched form; None if it has none, or if that fails on any of them."""
+    """The result of the class's `batch`; None if it has none, or if it fails."""
     cls = type(instances[0])
     if not (all(each.pure for each in instances) and has_batch(cls)):
         return None
     try:
         returned = cls.batch(instances, tokens, logits[rows])
-        if not _flaw(returned, (len(rows), logits.shape[1])):
+        if not _describe_invalid(returned, (len(rows), logits.shape[1])):
             return logits.new_empty(returned.shape).copy_(returned.detach())
     except BaseException as error:
         describe(error)
@@ -161,12 +161,12 @@ def _run_batch(
 
 
 def has_batch(cls: type) -> bool:
-    """A batched form counts only if no subclass has overridden `__call__` since."""
+    """Whether the class has its own `batch`, and no later subclass has overridden `__call__`."""
     owner = next(base for base in cls.__mro__ if "batch" in vars(base) or "__call__" in vars(base))
     return "batch" in vars(owner) and owner is not LogitsProcessor
 
 
-def _flaw(returned: object, shape: tuple[int, ...]) -> str | None:
+def _describe_invalid(returned: object, shape: tuple[int, ...]) -> str | None:
     if not isinstance(returned, Tensor):
         return f"{type(returned).__name__}, not the logits as a torch.Tensor"
     if returned.shape != shape:
@@ -174,24 +174,24 @@ def _flaw(returned: object, shape: tuple[int, ...]) -> str | None:
     return None if returned.is_floating_point() else f"{returned.dtype}, not floating-point logits"
 
 
-def _judge(entry: ChainEntry, row: Tensor, peak: float) -> RequestError | None:
-    """The fault that a row's greatest logit shows. A logit of +inf is made finite in place."""
+def _check_row(entry: ChainEntry, row: Tensor, peak: float) -> RequestError | None:
+    """The error, if any, that the row's maximum `peak` reveals. A logit of +inf is made finite in place."""
     if isnan(peak):
         return ProcessorError(f"processor {entry.name!r} left NaN in the logits")
     if peak == -inf:
         source = entry.processor if isinstance(entry.processor, Builtin) else Builtin
-        return InvalidRequest(f"processor {entry.name!r}: {source.why_empty}")
+        return InvalidRequest(f"processor {entry.name!r}: {source.no_token_message}")
     if peak == inf:
         highest = max(row.nan_to_num(posinf=0.0).max().item(), 0.0)
-        row.nan_to_num_(posinf=min(2 * highest + CERTAIN, torch.finfo(row.dtype).max), neginf=-inf)
+        row.nan_to_num_(posinf=min(2 * highest + INF_MARGIN, torch.finfo(row.dtype).max), neginf=-inf)
     return None
 
 
 def _fork(entry: ChainEntry) -> ChainEntry | None:
     try:
-        twin = entry.processor.fork()
+        fork = entry.processor.fork()
     except BaseException as error:
         describe(error)
         return None
-    # A "fork" that is the instance itself would let the draft's guesses into the target's state.
-    return replace(entry, processor=twin) if isinstance(twin, LogitsProcessor) and twin is not entry.processor else None
+    # A "fork" that is the instance itself would let unverified proposals change the target's state.
+    return replace(entry, processor=fork) if isinstance(fork, LogitsProcessor) and fork is not entry.processor else None

@@ -1,4 +1,4 @@
-"""What a plugin's code raised, as the error of its own request."""
+"""Turns an exception from a processor into an error that ends only its own request."""
 
 import logging
 import threading
@@ -10,7 +10,7 @@ log = logging.getLogger(__name__)
 
 
 def describe(error: BaseException) -> str:
-    """The exception on one printable line. A person's Ctrl-C is no fault of a plugin's, and goes on its way."""
+    """The exception on one printable line. Ctrl-C on the main thread is raised again: no processor caused it."""
     if isinstance(error, KeyboardInterrupt) and threading.current_thread() is threading.main_thread():
         raise error
     try:
@@ -21,12 +21,12 @@ def describe(error: BaseException) -> str:
     return f"{type(error).__name__}: {text}" if text else type(error).__name__
 
 
-def blame(name: str, error: BaseException, *, quiet: bool = False) -> RequestError:
-    """A plugin that raises `InvalidRequest` says that the client is at fault. Anything else is its own."""
+def to_request_error(name: str, error: BaseException, *, quiet: bool = False) -> RequestError:
+    """`InvalidRequest` from a processor stays a client error. Anything else becomes a `ProcessorError`."""
     cause = describe(error)
     if isinstance(error, InvalidRequest):
         return InvalidRequest(f"processor {name!r}: {cause.partition(': ')[2]}")
     if not quiet:
-        # The frames alone: the exception's own text may hold a client's, with line breaks.
+        # Only the frames are logged raw: the exception's message may hold a client's text, with line breaks.
         log.warning("processor %r raised %s\n%s", name, cause, "".join(traceback.format_tb(error.__traceback__)))
     return ProcessorError(f"processor {name!r} raised {cause}")

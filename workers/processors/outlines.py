@@ -1,4 +1,4 @@
-"""Outlines' own regex and JSON processors. This module needs the `outlines` package, which Tandem does not."""
+"""Outlines' own regex and JSON processors. This module needs the `outlines` package, which is optional."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ CACHED_INDEXES = 16
 
 
 class _Outlines(LogitsProcessor):
-    _seen: int  # tokens of the output that the inner processor has been shown
+    _seen: int  # tokens of the output that the inner processor has consumed
 
     def __init__(self, tokenizer: PreTrainedTokenizerBase, params: Any) -> None:
         super().__init__(tokenizer, params)
@@ -41,7 +41,7 @@ class _Outlines(LogitsProcessor):
 
     def __call__(self, tokens: Tokens, logits: Tensor) -> Tensor:
         row = logits.cpu().numpy()
-        if tokens.output and self._inner.is_first_token:  # a fork, which starts in the middle
+        if tokens.output and self._inner.is_first_token:  # a fork, which starts partway through the output
             self._inner(np.array(tokens.prompt[-1:]), row.copy())
         for skipped in tokens.output[self._seen : -1]:
             self._inner._guides[0].advance(skipped, return_tokens=False)
@@ -49,10 +49,10 @@ class _Outlines(LogitsProcessor):
         return torch.from_numpy(self._inner(np.array((tokens.output or tokens.prompt)[-1:]), row))
 
     def fork(self) -> Self:
-        """A deep copy would serialize the whole index at every step. A fresh processor catches up sooner."""
-        twin = copy.copy(self)
-        twin._restart()
-        return twin
+        """A deep copy would serialize the whole index at every step. Replaying the output is faster."""
+        forked = copy.copy(self)
+        forked._restart()
+        return forked
 
     def _restart(self) -> None:
         # Its torch kernel goes through torch.compile, which needs a C++ compiler on every worker.
@@ -88,9 +88,9 @@ def _index(tokenizer: PreTrainedTokenizerBase, regex: str) -> Index:
 
 @lru_cache(maxsize=2)
 def _vocabulary(tokenizer: PreTrainedTokenizerBase) -> Vocabulary:
-    spelling = TokenBytes(tokenizer, len(tokenizer))
+    token_bytes = TokenBytes(tokenizer, len(tokenizer))
     ids: dict[Any, list[int]] = {}
     for token_id in range(len(tokenizer)):
-        if token_id != tokenizer.eos_token_id and (text := spelling.text(token_id)):
+        if token_id != tokenizer.eos_token_id and (text := token_bytes.text(token_id)):
             ids.setdefault(text, []).append(token_id)
     return Vocabulary(tokenizer.eos_token_id, ids)

@@ -58,7 +58,7 @@ class _Entry:
     info: ProcessorInfo
     version: str
     origin: str
-    given: object  # the class, or the dict that it was made from
+    source: object  # the class, or the dict that it was made from
 
 
 class Registry:
@@ -87,7 +87,7 @@ class Registry:
         """Check a class, or a dict of the shape proposed for vLLM, and register it. Raises `StartupError`."""
         origin = origin or getattr(cls, "__qualname__", type(cls).__name__)
         taken = self._entries.get(name)
-        if taken and taken.given is cls:
+        if taken and taken.source is cls:
             return
         try:
             if taken:
@@ -130,7 +130,7 @@ def _import(name: str, origin: str, load: Callable[[], object]) -> object:
 
 
 def _check(cls: Any) -> type[LogitsProcessor]:
-    """Raises `TypeError` with the rest of a sentence about the class."""
+    """Raises `TypeError` with a message that `add` appends to the processor's name."""
     if not (isinstance(cls, type) and issubclass(cls, LogitsProcessor)):
         raise TypeError(
             "is not a subclass of tandem.LogitsProcessor: derive from that, or wrap a transformers processor "

@@ -1,4 +1,4 @@
-"""A client's JSON text, read with none of Python's extensions and to a stated depth."""
+"""Parses a client's JSON text, refusing NaN, infinity and nesting past the limit."""
 
 import json
 import math

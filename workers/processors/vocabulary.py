@@ -1,4 +1,4 @@
-"""A model's tokens as the processors need them: exact spellings of a text, and llguidance's view."""
+"""A model's tokens as the processors need them: byte-exact tokenization, and llguidance's tokenizer."""
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterable
@@ -10,9 +10,9 @@ from numpy.typing import NDArray
 
 from tandem.workers.checkpoint.model_info import ModelInfo
 
-_SPECIAL = b"\xff"  # llguidance's mark of a token that is no text; no UTF-8 holds this byte
-_LEAD_IN = "\x02"  # takes the space that SentencePiece puts before a text, and merges with nothing
-# Sets of tokens that a mask takes whole, where it can, without walking them: JSON's, and plain words.
+_SPECIAL = b"\xff"  # llguidance's prefix for a special token; this byte never occurs in UTF-8
+_SENTINEL = "\x02"  # put before a text to absorb SentencePiece's prefix space; it merges with nothing
+# llguidance's slices: token sets that a mask can allow whole, without walking the trie. JSON's, and plain words.
 _SLICES = [*LLTokenizer.general_slices(), "[a-z]+", "[a-zA-Z0-9]+"]
 
 
@@ -27,34 +27,34 @@ class Vocabulary:
         """The tokenizer's own ids for `text` at the start of a document."""
         return list(self.model_info.tokenizer.backend_tokenizer.encode(text, add_special_tokens=False).ids)
 
-    def usual_spelling(self, text: str) -> list[int] | None:
-        """The tokenizer's ids for `text` in the middle of a document, if they spell exactly that text."""
+    def canonical_tokens(self, text: str) -> list[int] | None:
+        """The tokenizer's ids for `text` in the middle of a document, if they decode to exactly that text."""
         wanted = text.encode()
-        for lead_in in ("", _LEAD_IN):
-            ids = self.encode(lead_in + text)
+        for sentinel in ("", _SENTINEL):
+            ids = self.encode(sentinel + text)
             pieces = [self.model_info.token_bytes.text(i) if i < self.size else b"" for i in ids]
             start, surplus = 0, sum(map(len, pieces)) - len(wanted)
-            while lead_in and start < len(ids) and (surplus > 0 or not pieces[start]):
+            while sentinel and start < len(ids) and (surplus > 0 or not pieces[start]):
                 surplus -= len(pieces[start])
                 start += 1
             if all(pieces[start:]) and b"".join(pieces[start:]) == wanted:
                 return ids[start:]
         return None
 
-    def spell(self, text: str) -> list[int]:
-        """Text tokens that join to `text`, or to as much of its start as the vocabulary can write."""
-        usual = self.usual_spelling(text)
-        return self.spell_greedily(text.encode()) if usual is None else usual
+    def tokenize(self, text: str) -> list[int]:
+        """Non-special tokens that decode to `text`, or to as much of its start as the vocabulary covers."""
+        canonical = self.canonical_tokens(text)
+        return self.tokenize_greedily(text.encode()) if canonical is None else canonical
 
-    def spell_greedily(self, text: bytes) -> list[int]:
-        """The longest token that fits, again and again."""
+    def tokenize_greedily(self, text: bytes) -> list[int]:
+        """Tokenize by longest match, from left to right."""
         ids, rest = [], memoryview(text)
-        while fitting := self.starts_of(bytes(rest[: self._longest])):
+        while fitting := self.prefix_tokens(bytes(rest[: self._longest])):
             ids.append(fitting[-1])
             rest = rest[len(self._texts[fitting[-1]]) :]
         return ids
 
-    def starts_of(self, text: bytes) -> list[int]:
+    def prefix_tokens(self, text: bytes) -> list[int]:
         """Every token that `text` starts with, the shortest first."""
         ends = range(1, min(len(text), self._longest) + 1)
         return [token_id for end in ends for token_id in self._ids_by_text.get(text[:end], ())]
@@ -78,16 +78,14 @@ class Vocabulary:
         return np.packbits([bool(text) for text in self._texts], bitorder="little")
 
     @cached_property
-    def for_grammars(self) -> LLTokenizer:
-        self.bytes_after(b"")  # builds the tables of forced text now, off the step loop
+    def ll_tokenizer(self) -> LLTokenizer:
+        self.bytes_after(b"")  # builds the tables for jump-forward now, off the step loop
         return LLTokenizer(_GrammarTokens(self, self._texts), slices=_SLICES)  # type: ignore[arg-type]
 
     @cached_property
     def _texts(self) -> list[bytes]:
-        ends = set(self.model_info.end_token_ids)
-        texts = (
-            b"" if token_id in ends else self.model_info.token_bytes.text(token_id) for token_id in range(self.size)
-        )
+        ends, token_bytes = set(self.model_info.end_token_ids), self.model_info.token_bytes
+        texts = (b"" if token_id in ends else token_bytes.text(token_id) for token_id in range(self.size))
         return [b"" if text.startswith(_SPECIAL) else text for text in texts]
 
     @cached_property
@@ -107,10 +105,10 @@ class Vocabulary:
 
 
 class _GrammarTokens:
-    """The tokenizer that llguidance is shown.
+    """The tokenizer that is passed to llguidance.
 
-    Its own reading of a tokenizer.json would force the special token where a grammar asks for the text
-    "<|im_end|>". Here it sees the very bytes that an answer is made of. Its end token is an extra one past
+    Built from tokenizer.json, llguidance would force the special token where a grammar asks for the text
+    "<|im_end|>". This one has exactly the bytes that the detokenizer outputs. Its end token is an extra one past
     the model's last, because where an answer may end is decided per request.
     """
 
@@ -124,7 +122,7 @@ class _GrammarTokens:
         self._vocabulary = vocabulary
 
     def __call__(self, text: str) -> list[int]:
-        return self._vocabulary.spell(text)
+        return self._vocabulary.tokenize(text)
 
 
 @lru_cache(maxsize=4)

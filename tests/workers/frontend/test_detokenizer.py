@@ -20,8 +20,8 @@ def stream(detokenizer, tokens):
 def test_the_text_ends_before_the_stop_that_ends_first_however_tokens_divide_it(text, stops, size, already_sent):
     found = sorted((text.index(stop) + len(stop), text.index(stop), stop) for stop in stops if stop in text)
     whole, matched = (text[: found[0][1]], found[0][2]) if found else (text, None)
-    spelled = text.encode()
-    tokens = [spelled[at : at + size] for at in range(0, len(spelled), size)]
+    encoded = text.encode()
+    tokens = [encoded[at : at + size] for at in range(0, len(encoded), size)]
     assert stream(Detokenizer(stops, already_sent=already_sent), tokens) == (whole[already_sent:], matched)
 
 

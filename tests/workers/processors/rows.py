@@ -1,4 +1,4 @@
-"""Runs a request's rules on rows of logits, with no engine."""
+"""Runs a request's processors on rows of logits, with no engine."""
 
 import json
 from functools import cache
@@ -29,10 +29,10 @@ def sentencepiece():
     from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, trainers
     from transformers import PreTrainedTokenizerFast
 
-    learner = Tokenizer(models.BPE())
-    learner.pre_tokenizer = pre_tokenizers.Metaspace()
-    learner.train_from_iterator(CORPUS, trainers.BpeTrainer(vocab_size=160, show_progress=False))
-    learned = json.loads(learner.to_str())["model"]
+    trained = Tokenizer(models.BPE())
+    trained.pre_tokenizer = pre_tokenizers.Metaspace()
+    trained.train_from_iterator(CORPUS, trainers.BpeTrainer(vocab_size=160, show_progress=False))
+    learned = json.loads(trained.to_str())["model"]
     names = ["</s>", "<s>", "<unk>", *(f"<0x{byte:02X}>" for byte in range(256)), *learned["vocab"]]
     vocab, merges = {name: index for index, name in enumerate(names)}, [tuple(pair) for pair in learned["merges"]]
     backend = Tokenizer(models.BPE(vocab, merges, unk_token="<unk>", byte_fallback=True))
@@ -48,7 +48,7 @@ def named(name, **params):
     return {"name": name, "params_json": json.dumps(params)}
 
 
-def rules_of(model_info=None, plugins=None):
+def builder_of(model_info=None, plugins=None):
     registry = Registry()
     for name, cls in (plugins or {}).items():
         registry.add(name, cls)
@@ -56,41 +56,42 @@ def rules_of(model_info=None, plugins=None):
 
 
 def check(model_info=None, plugins=None, **fields):
-    rules_of(model_info, plugins).check(Request(prompt="x", **fields))
+    builder_of(model_info, plugins).check(Request(prompt="x", **fields))
 
 
 def chain_of(model_info=None, plugins=None, **fields):
-    return (rules_of(model_info, plugins) if plugins else _plain_rules(model_info)).build(Request(prompt="x", **fields))
+    builder = builder_of(model_info, plugins) if plugins else _cached_builder(model_info)
+    return builder.build(Request(prompt="x", **fields))
 
 
-_plain_rules = cache(rules_of)
+_cached_builder = cache(builder_of)
 
 
-def noise(rows=1, model_info=None, seed=0):
+def random_logits(rows=1, model_info=None, seed=0):
     return torch.randn(rows, (model_info or byte_level()).vocab_size, generator=torch.Generator().manual_seed(seed))
 
 
-def shaped(chain, output=(), prompt=(5,), logits=None, model_info=None):
+def processed(chain, output=(), prompt=(5,), logits=None, model_info=None):
     """The row after the chain; its error is raised."""
-    logits = noise(model_info=model_info) if logits is None else logits[None].clone()
+    logits = random_logits(model_info=model_info) if logits is None else logits[None].clone()
     for error in process([chain], [Tokens(tuple(prompt), tuple(output))], logits).values():
         raise error
     return logits[0]
 
 
 def allowed(chain, output=(), prompt=(5,), model_info=None):
-    return set(shaped(chain, output, prompt, model_info=model_info).isfinite().nonzero().flatten().tolist())
+    return set(processed(chain, output, prompt, model_info=model_info).isfinite().nonzero().flatten().tolist())
 
 
 def ids_of(text, model_info=None):
     return (model_info or byte_level()).tokenizer.encode(text, add_special_tokens=False)
 
 
-def walk(chain, model_info, seed, most=400):
+def random_answer(chain, model_info, seed, most=400):
     """The text of a random answer, or None if it does not end."""
     output = []
-    for row in noise(most, model_info, seed):
-        token_id = int(shaped(chain, output, logits=row).argmax())
+    for row in random_logits(most, model_info, seed):
+        token_id = int(processed(chain, output, logits=row).argmax())
         if token_id in model_info.end_token_ids:
             return b"".join(map(model_info.token_bytes.text, output)).decode()
         output.append(token_id)
@@ -98,9 +99,9 @@ def walk(chain, model_info, seed, most=400):
 
 
 def admits(text, **fields):
-    """Whether some run of tokens that spells `text`, and then the end token, gets through the masks."""
+    """Whether the tokens of `text`, and then the end token, pass the masks."""
     model_info, chain = byte_level(), chain_of(**fields)
-    ids = [*chain.entries[0].processor.setting.vocabulary.spell(text), END]
+    ids = [*chain.entries[0].processor.request_info.vocabulary.tokenize(text), END]
     for position, token_id in enumerate(ids):
         logits = torch.full((1, model_info.vocab_size), -torch.inf)
         logits[0, token_id] = 0

@@ -16,7 +16,7 @@ from tandem.adapters import from_transformers
 from tandem.workers.errors import InvalidRequest
 from tandem.workers.processors.registry import Registry
 from tests.workers.harness import COUNT, ask, load_model_info, make_engine, resumed
-from tests.workers.processors.rows import chain_of, check, named, noise, shaped
+from tests.workers.processors.rows import chain_of, check, named, processed, random_logits
 
 TOKENS = 24
 
@@ -78,7 +78,7 @@ def generate(tiny_model):
     return run
 
 
-def everywhere(engines, processor, **more):
+def same_answer(engines, processor, **more):
     """The one answer of every engine, and of a request that moves between two."""
     fields = {"prompt": COUNT, "max_tokens": TOKENS, "draft_tokens": 4, "processors": [processor], **more}
     results = [ask(engine, **fields) for engine in engines] + [resumed(engines[0], engines[1], 3, **fields)]
@@ -104,27 +104,27 @@ def test_a_processor_gives_the_answer_that_it_gives_under_transformers(engines, 
         ),
         "suppress": ({}, lambda: transformers.SuppressTokensLogitsProcessor(list(range(0, 352, 2)))),
     }[name]
-    assert everywhere(engines, named(name, **params)).tokens == generate(native()) != plain
+    assert same_answer(engines, named(name, **params)).tokens == generate(native()) != plain
 
 
-def test_a_stateful_processor_in_the_shape_proposed_for_vllm_counts_true_calls(engines):
-    tokens = everywhere(engines, named("alternate", token_id=70, every=3), ignore_eos=True).tokens
+def test_a_stateful_processor_in_the_shape_proposed_for_vllm_is_called_once_per_output_token(engines):
+    tokens = same_answer(engines, named("alternate", token_id=70, every=3), ignore_eos=True).tokens
     assert [at for at, token_id in enumerate(tokens) if token_id == 70] == list(range(2, TOKENS, 3))
 
 
 def test_outlines_regex_processor_holds_under_speculation(engines):
     pattern = r"\([0-9]{3}\) red fox [a-z]{4}"
-    assert re.fullmatch(pattern, everywhere(engines, named("outlines_regex", pattern=pattern)).text)
+    assert re.fullmatch(pattern, same_answer(engines, named("outlines_regex", pattern=pattern)).text)
 
 
 def test_outlines_json_processor_holds_under_speculation(engines):
     fields = {"ok": {"type": "boolean"}, "tag": {"enum": ["red", "fox"]}}
     schema = {"type": "object", "properties": fields, "required": list(fields)}
-    result = everywhere(engines, named("outlines_json", schema=schema), max_tokens=60, temperature=1, seed=3)
+    result = same_answer(engines, named("outlines_json", schema=schema), max_tokens=60, temperature=1, seed=3)
     jsonschema.validate(json.loads(result.text), schema)
 
 
-def test_what_outlines_refuses_is_the_clients_fault():
+def test_what_outlines_refuses_is_an_invalid_request():
     with pytest.raises(InvalidRequest, match="outlines_regex"):
         chain_of(plugins=PLUGINS, processors=[named("outlines_regex", pattern="(")])
 
@@ -144,4 +144,4 @@ def test_a_function_that_makes_a_processor_is_adapted_too():
         return transformers.TemperatureLogitsWarper(1 / by)
 
     chain = chain_of(plugins={"mine": from_transformers(cooled)}, processors=[named("mine", by=2)])
-    assert torch.equal(shaped(chain), 2 * noise()[0])
+    assert torch.equal(processed(chain), 2 * random_logits()[0])

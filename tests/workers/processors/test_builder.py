@@ -4,7 +4,7 @@ from pydantic import BaseModel, field_validator
 from tandem.workers.errors import InvalidRequest, ProcessorError
 from tandem.workers.processors.base import LogitsProcessor, TokenId
 from tandem.workers.request import Request
-from tests.workers.processors.rows import chain_of, check, named, rules_of
+from tests.workers.processors.rows import builder_of, chain_of, check, named
 
 
 class Inner(BaseModel):
@@ -16,9 +16,9 @@ class Unbuildable(LogitsProcessor):
         token_id: TokenId = 0
         inner: list[Inner] = []
         floor: float = -float("inf")
-        touchy: int = 0
+        crashing: int = 0
 
-        @field_validator("touchy")
+        @field_validator("crashing")
         @classmethod
         def _raise(cls, value):
             raise KeyError(value)
@@ -62,7 +62,7 @@ def raw(text):
     ],
     ids=lambda value: value[0] if isinstance(value, list) else "",
 )
-def test_a_fault_in_a_named_processor_is_refused_up_front(processor, words):
+def test_an_invalid_named_processor_is_refused_before_it_runs(processor, words):
     with pytest.raises(InvalidRequest) as refusal:
         check(plugins=PLUGINS, processors=[processor])
     assert all(word in str(refusal.value) for word in words), refusal.value
@@ -72,7 +72,7 @@ def test_a_fault_in_a_named_processor_is_refused_up_front(processor, words):
     ("fields", "words"),
     [({"regex": "a"}, "at most one constraint"), ({"stop": ["a"]}, "stop"), ({"ignore_eos": True}, "ignore_eos")],
 )
-def test_a_constraint_by_name_clashes_with_what_its_field_clashes_with(fields, words):
+def test_a_constraint_by_name_has_the_same_conflicts_as_its_field(fields, words):
     with pytest.raises(InvalidRequest, match=words):
         check(processors=[named("allowed_texts", texts=["a"])], **fields)
 
@@ -85,10 +85,10 @@ def test_the_gateway_builds_no_plugin_and_a_worker_names_the_one_that_cannot_be_
 
 def test_a_validator_that_crashes_fails_its_own_request():
     with pytest.raises(ProcessorError, match=r"'mine'.*KeyError"):
-        check(plugins=PLUGINS, processors=[named("mine", touchy=1)])
+        check(plugins=PLUGINS, processors=[named("mine", crashing=1)])
 
 
-def test_values_that_ask_for_nothing_build_nothing():
+def test_neutral_values_build_no_processor():
     assert not chain_of(repetition_penalty=1, frequency_penalty=0, presence_penalty=0, min_tokens=0)
 
 
@@ -103,4 +103,4 @@ def test_values_that_ask_for_nothing_build_nothing():
     ],
 )
 def test_grammars_plugins_and_long_lists_are_built_off_the_step_loop(fields, slow):
-    assert rules_of(plugins=PLUGINS).is_slow(Request(prompt="x", **fields)) == slow
+    assert builder_of(plugins=PLUGINS).is_slow(Request(prompt="x", **fields)) == slow

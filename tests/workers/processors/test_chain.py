@@ -9,7 +9,7 @@ from tandem.workers.errors import InvalidRequest, ProcessorError
 from tandem.workers.processors.base import LogitsProcessor, Tokens
 from tandem.workers.processors.builtin.penalties import FrequencyPenalty
 from tandem.workers.processors.chain import process
-from tests.workers.processors.rows import END, allowed, chain_of, ids_of, named, noise, shaped
+from tests.workers.processors.rows import END, allowed, chain_of, ids_of, named, processed, random_logits
 
 START = Tokens((5,), ())
 
@@ -77,35 +77,35 @@ def using(cls, fault="", **fields):
 
 @pytest.mark.parametrize("cls", [Counting, Batched])
 @pytest.mark.parametrize("fault", FAULTS)
-def test_a_failing_plugin_is_named_and_its_neighbours_are_processed_exactly_once(cls, fault):
-    logits = noise(3)
+def test_a_failing_plugin_is_named_and_the_other_rows_are_processed_exactly_once(cls, fault):
+    logits = random_logits(3)
     errors = process([using(cls), using(cls, fault), using(cls)], [START] * 3, logits)
     _, kind, words = FAULTS[fault]
     assert list(errors) == [1] and type(errors[1]) is kind
     assert "'mine'" in str(errors[1]) and words in str(errors[1])
-    assert torch.equal(logits[[0, 2]], noise(3)[[0, 2]] + 1)
+    assert torch.equal(logits[[0, 2]], random_logits(3)[[0, 2]] + 1)
 
 
-def test_a_batched_form_gets_all_rows_of_its_class_at_once():
+def test_the_batch_method_gets_all_rows_of_its_class_at_once():
     chains = [using(Batched), chain_of(), using(Batched, frequency_penalty=1)]
-    assert not process(chains, [START] * 3, noise(3))
+    assert not process(chains, [START] * 3, random_logits(3))
     assert chains[0].entries[0].processor.batch_size == 2
 
 
-def test_a_built_in_that_raises_on_one_row_spares_the_others():
-    logits = noise(2)
+def test_a_built_in_that_raises_on_one_row_does_not_affect_the_others():
+    logits = random_logits(2)
     histories = [Tokens((5,), (7,)), Tokens((5,), ("not an id",))]
     errors = process([chain_of(frequency_penalty=1)] * 2, histories, logits)
     assert list(errors) == [1] and "frequency_penalty" in str(errors[1])
-    assert logits[0, 7] == noise(2)[0, 7] - 1
+    assert logits[0, 7] == random_logits(2)[0, 7] - 1
 
 
 @pytest.mark.parametrize("fault", FAULTS)
-def test_on_a_fork_a_failing_plugin_is_dropped_and_the_row_goes_on(fault):
+def test_on_a_fork_a_failing_plugin_is_dropped_and_the_row_has_no_error(fault):
     chain = using(Counting, fault, logit_bias={3: 2})
     fork = chain.fork()
     for _ in range(2):
-        assert torch.equal(shaped(fork), shaped(chain_of(logit_bias={3: 2})))
+        assert torch.equal(processed(fork), processed(chain_of(logit_bias={3: 2})))
     assert (fork.failures, chain.failures, len(chain.entries)) == (1, 0, 2)
 
 
@@ -118,29 +118,29 @@ def test_a_fork_that_fails_is_left_out_and_counted(fork):
 def test_a_fork_has_its_own_state_and_shares_the_tokenizer_and_the_pure_processors():
     chain = using(Counting, frequency_penalty=1)
     fork = chain.fork()
-    shaped(fork)
+    processed(fork)
     (penalty, ours), (shared, theirs) = ([entry.processor for entry in each.entries] for each in (chain, fork))
     assert (ours.calls, theirs.calls) == (0, 1)
     assert shared is penalty and theirs.tokenizer is ours.tokenizer
 
 
-def test_state_that_cannot_be_copied_costs_only_the_fork():
+def test_state_that_cannot_be_copied_fails_only_the_fork():
     chain = using(Counting)
     chain.entries[0].processor.lock = threading.Lock()
     assert chain.fork().failures == 1
 
 
-def test_a_plugin_that_keeps_its_row_cannot_reach_the_batch():
+def test_a_plugin_that_keeps_its_row_cannot_change_the_batch():
     kept = []
-    logits = noise(2)
+    logits = random_logits(2)
     process([chain_of(**plugin(lambda self, row: kept.append(row) or row)), chain_of()], [START] * 2, logits)
     kept[0].untyped_storage().fill_(0)
-    assert torch.equal(logits, noise(2))
+    assert torch.equal(logits, random_logits(2))
 
 
 def test_infinity_makes_a_token_certain_yet_a_mask_still_bans_it():
     forcing = plugin(lambda self, row: row.index_fill(0, torch.tensor([3, 4]), torch.inf))
-    assert (shaped(chain_of(**forcing)) / 100).softmax(0)[3:5].tolist() == [0.5, 0.5]
+    assert (processed(chain_of(**forcing)) / 100).softmax(0)[3:5].tolist() == [0.5, 0.5]
     assert allowed(chain_of(**forcing, allowed_token_ids=[8])) == {8}
 
 
@@ -158,7 +158,7 @@ def test_processors_run_after_the_penalties_and_in_the_order_listed():
     bias = named("logit_bias", bias={END: 1})
     for listed, expected in (([bias, named("mine")], -8), ([named("mine"), bias], -9), ([bias, bias], -3)):
         chain = chain_of(plugins=doubling, processors=listed, presence_penalty=5)
-        assert shaped(chain, [END], logits=torch.zeros(2))[END] == expected
+        assert processed(chain, [END], logits=torch.zeros(2))[END] == expected
 
 
 def test_a_replay_runs_as_far_as_the_last_stateful_plugin():
@@ -176,10 +176,10 @@ def test_a_chain_knows_whether_it_is_pure_and_whether_it_needs_a_replay():
     assert [chain.needs_replay for chain in chains] == [False, False, False, True, False]
 
 
-def test_an_inherited_batched_form_does_not_bypass_an_overridden_call():
+def test_an_inherited_batch_method_does_not_bypass_an_overridden_call():
     class Silenced(FrequencyPenalty):
         def __call__(self, tokens, logits):
             return logits
 
     chain = chain_of(plugins={"mine": Silenced}, processors=[named("mine", penalty=1)])
-    assert torch.equal(shaped(chain, [7]), noise()[0])
+    assert torch.equal(processed(chain, [7]), random_logits()[0])

@@ -3,11 +3,14 @@ from tandem_example_plugin import Boost, ThinkingBudget
 
 from tandem.testing import check_processor
 from tests.workers.harness import COUNT, ask
-from tests.workers.processors.rows import chain_of, ids_of, named, noise, shaped
+from tests.workers.processors.rows import chain_of, ids_of, named, processed, random_logits
 
 
 def test_boost_multiplies_one_logit():
-    changed = shaped(chain_of(plugins={"boost": Boost}, processors=[named("boost", token_id=9, factor=4)])) / noise()[0]
+    changed = (
+        processed(chain_of(plugins={"boost": Boost}, processors=[named("boost", token_id=9, factor=4)]))
+        / random_logits()[0]
+    )
     assert changed[9] == 4 and (changed != 1).sum() == 1
 
 
@@ -37,7 +40,7 @@ def test_a_section_that_the_prompt_opened_is_closed_when_its_budget_is_spent(eng
 )
 def test_only_an_open_section_is_counted(prompt, output, forced):
     chain = chain_of(plugins={"think": ThinkingBudget}, processors=[named("think", budget=4)])
-    assert (shaped(chain, ids_of(output), ids_of(prompt)).isfinite().sum() == 1) == forced
+    assert (processed(chain, ids_of(output), ids_of(prompt)).isfinite().sum() == 1) == forced
 
 
 def test_the_thinking_budget_passes_the_plugin_check():

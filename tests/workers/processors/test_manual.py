@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.workers.processors.rows import chain_of, named, shaped
+from tests.workers.processors.rows import chain_of, named, processed
 
 MANUAL = Path(__file__).parents[3] / "docs" / "processors.md"
 
@@ -32,7 +32,7 @@ def test_the_manuals_plugin_passes_the_manuals_test(folder, monkeypatch):
 
 def test_the_manuals_adapter_works(folder):
     plugins = {"typical": runpy.run_path(folder / "adapted.py")["Typical"]}
-    assert 0 < shaped(chain_of(plugins=plugins, processors=[named("typical", mass=0.9)])).isinf().sum() < 300
+    assert 0 < processed(chain_of(plugins=plugins, processors=[named("typical", mass=0.9)])).isinf().sum() < 300
 
 
 def test_the_manuals_plugin_is_found_by_a_server_and_called_over_grpc(folder, tiny_model, monkeypatch, capsys):
@@ -44,8 +44,8 @@ def test_the_manuals_plugin_is_found_by_a_server_and_called_over_grpc(folder, ti
         runpy.run_path(folder / "call.py")
         with tandem.Client() as client:
             [info] = [info for info in client.processors() if info.name == "lipogram"]
-            lured = {"logit_bias": {client.tokenize("e")[0]: 100}, "max_tokens": 8, "min_tokens": 8}
-            texts = [client.generate("x", **lured, processors={"lipogram": {"letter": c}}).text for c in "ze"]
+            biased = {"logit_bias": {client.tokenize("e")[0]: 100}, "max_tokens": 8, "min_tokens": 8}
+            texts = [client.generate("x", **biased, processors={"lipogram": {"letter": c}}).text for c in "ze"]
     printed = capsys.readouterr().out
     assert printed and "e" not in printed.lower()
     assert texts[0] == "e" * 8 and "e" not in texts[1]

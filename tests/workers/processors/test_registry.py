@@ -71,7 +71,7 @@ def test_a_faulty_plugin_is_refused_at_start_up_in_one_line_with_the_fix(cls, fi
 
 
 @pytest.mark.parametrize(("name", "fix"), [("dry", "taken by Tandem itself"), ("two\nlines", "rename it")])
-def test_a_name_that_is_taken_or_odd_is_refused(name, fix):
+def test_a_name_that_is_taken_or_malformed_is_refused(name, fix):
     with pytest.raises(StartupError, match=fix):
         Registry().add(name, Fine)
 
@@ -80,7 +80,7 @@ def test_a_name_that_is_taken_or_odd_is_refused(name, fix):
     ("path", "fix"),
     [("no_such_module:A", "install it"), ("json:Missing", "AttributeError"), ("json.loads", "module:Class")],
 )
-def test_a_path_in_the_config_that_leads_nowhere_is_refused(path, fix):
+def test_a_path_in_the_config_that_cannot_be_imported_is_refused(path, fix):
     with pytest.raises(StartupError, match=fix):
         Registry.load({"mine": path})
 

@@ -13,7 +13,7 @@ from tandem.workers.request import BadWord, Several
 
 
 class BadWords(Builtin):
-    """Ban each word's usual token sequence, with and without a leading space, over prompt and output."""
+    """Ban each word's canonical token sequence, with and without a leading space, over prompt and output."""
 
     stage = Stage.BAD_WORDS
 
@@ -22,21 +22,21 @@ class BadWords(Builtin):
 
     def prepare(self) -> None:
         self._banned_after: dict[tuple[int, ...], list[int]] = {}
-        for *lead, last in {ids for word in self.params.words for ids in self._spellings(word)}:
-            self._banned_after.setdefault(tuple(lead), []).append(last)
-        self._lead_lengths = sorted({len(lead) for lead in self._banned_after})
+        for *prefix, last in {ids for word in self.params.words for ids in self._tokenizations(word)}:
+            self._banned_after.setdefault(tuple(prefix), []).append(last)
+        self._prefix_lengths = sorted({len(prefix) for prefix in self._banned_after})
 
-    def _spellings(self, word: str) -> set[tuple[int, ...]]:
-        vocabulary = self.setting.vocabulary
+    def _tokenizations(self, word: str) -> set[tuple[int, ...]]:
+        vocabulary = self.request_info.vocabulary
         bare = word.lstrip(" ") or word
-        spellings = (vocabulary.usual_spelling(text) or vocabulary.encode(text) for text in {word, bare, f" {bare}"})
-        return {tuple(ids) for ids in spellings if ids and max(ids) < vocabulary.size}
+        variants = (vocabulary.canonical_tokens(text) or vocabulary.encode(text) for text in {word, bare, f" {bare}"})
+        return {tuple(ids) for ids in variants if ids and max(ids) < vocabulary.size}
 
     def _banned(self, tokens: Tokens) -> Ids:
-        reach = max(self._lead_lengths, default=0) or 1
-        tail = tokens.prompt[-reach:] + tokens.output[-reach:]
-        leads = (tail[len(tail) - length :] for length in self._lead_lengths if length <= len(tail))
-        return as_ids([last for lead in leads for last in self._banned_after.get(lead, ())])
+        longest = max(self._prefix_lengths, default=0) or 1
+        tail = tokens.prompt[-longest:] + tokens.output[-longest:]
+        prefixes = (tail[len(tail) - length :] for length in self._prefix_lengths if length <= len(tail))
+        return as_ids([last for prefix in prefixes for last in self._banned_after.get(prefix, ())])
 
     @classmethod
     def apply(cls, instances: Sequence[Self], tokens: Sequence[Tokens], logits: Tensor, rows: Sequence[int]) -> None:

@@ -1,4 +1,4 @@
-"""What the built-in processors share: a place in the order, and one in-place form over many rows."""
+"""The base class of the built-in processors: their order, and in-place operations over many rows."""
 
 from __future__ import annotations
 
@@ -42,7 +42,7 @@ class Stage(IntEnum):
 
 
 @dataclass(frozen=True, slots=True)
-class Setting:
+class RequestInfo:
     """What a built-in knows of its request beyond its own parameters."""
 
     vocabulary: Vocabulary
@@ -57,16 +57,16 @@ class Builtin(LogitsProcessor):
     pure = True
     version = "1"
     stage: ClassVar[Stage]
-    why_empty = "it leaves no token to choose; loosen it, or the rules before it"
+    no_token_message = "it leaves no token to choose; loosen it, or the processors before it"
 
-    def __init__(self, tokenizer: PreTrainedTokenizerBase, params: Any, setting: Setting | None = None) -> None:
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, params: Any, info: RequestInfo | None = None) -> None:
         super().__init__(tokenizer, params)
-        self.setting = setting or _bare_setting(tokenizer)
+        self.request_info = info or _default_request_info(tokenizer)
         self._prompt: tuple[tuple[int, ...], Ids] = ((), NO_IDS)
         self.prepare()
 
     def prepare(self) -> None:
-        """Work out whatever follows from the parameters alone."""
+        """Precompute whatever depends only on the parameters."""
 
     @classmethod
     def apply(cls, instances: Sequence[Self], tokens: Sequence[Tokens], logits: Tensor, rows: Sequence[int]) -> None:
@@ -92,47 +92,47 @@ class Builtin(LogitsProcessor):
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         """A subclass's own state is copied; the model's tables are shared."""
-        memo.update({id(self.tokenizer): self.tokenizer, id(self.setting): self.setting})
-        twin = memo[id(self)] = copy.copy(self)
-        twin.__dict__ = copy.deepcopy(self.__dict__, memo)
-        return twin
+        memo.update({id(shared): shared for shared in (self.tokenizer, self.request_info)})
+        copied = memo[id(self)] = copy.copy(self)
+        copied.__dict__ = copy.deepcopy(self.__dict__, memo)
+        return copied
 
 
 def as_ids(ids: Sequence[int]) -> Ids:
     return np.fromiter(ids, np.int64, len(ids))
 
 
-def cells(logits: Tensor, rows: Sequence[int], ids: Sequence[Ids]) -> Tensor:
-    """Where each row's own token ids lie in `logits`, for `take` and `put_`."""
+def flat_index(logits: Tensor, rows: Sequence[int], ids: Sequence[Ids]) -> Tensor:
+    """The index into flattened `logits` of each row's token ids, for `take` and `put_`."""
     width = logits.shape[1]
-    places = np.concatenate([some + row * width for row, some in zip(rows, ids, strict=True)])
-    return torch.from_numpy(places).to(logits.device, non_blocking=True)
+    flat = np.concatenate([some + row * width for row, some in zip(rows, ids, strict=True)])
+    return torch.from_numpy(flat).to(logits.device, non_blocking=True)
 
 
-def spread(logits: Tensor, per_row: NDArray[Any], ids: Sequence[Ids]) -> Tensor:
-    """Each row's value once for each of its ids, in the order of `cells`."""
+def per_id(logits: Tensor, per_row: NDArray[Any], ids: Sequence[Ids]) -> Tensor:
+    """Each row's value once for each of its ids, in the order of `flat_index`."""
     return torch.from_numpy(per_row.repeat([len(some) for some in ids])).to(logits.device, non_blocking=True)
 
 
 def add(logits: Tensor, rows: Sequence[int], ids: Sequence[Ids], amounts: Sequence[NDArray[Any]]) -> None:
     """Add to each row's logits at its own distinct ids."""
     joined = torch.from_numpy(np.concatenate(amounts, dtype=np.float32)).to(logits.device, non_blocking=True)
-    logits.put_(cells(logits, rows, ids), joined, accumulate=True)
+    logits.put_(flat_index(logits, rows, ids), joined, accumulate=True)
 
 
 def ban(logits: Tensor, rows: Sequence[int], ids: Sequence[Ids]) -> None:
-    index = cells(logits, rows, ids)
+    index = flat_index(logits, rows, ids)
     logits.put_(index, logits.new_full(index.shape, -torch.inf))
 
 
 def keep_only(logits: Tensor, rows: Sequence[int], index: Tensor, values: Tensor) -> None:
-    """Ban everything in `rows` but the cells of `index`, which get `values`."""
+    """Ban everything in `rows` but the flat indices `index`, which get `values`."""
     logits.index_fill_(0, torch.tensor(rows, device=logits.device), -torch.inf)
     logits.put_(index, values)
 
 
 @lru_cache(maxsize=4)
-def _bare_setting(tokenizer: PreTrainedTokenizerBase) -> Setting:
-    """For an instance that is built by hand, or as a plugin's base class: all that the tokenizer tells."""
+def _default_request_info(tokenizer: PreTrainedTokenizerBase) -> RequestInfo:
+    """Derived from the tokenizer, for an instance that is built directly or as a plugin's base class."""
     ends = () if tokenizer.eos_token_id is None else (tokenizer.eos_token_id,)
-    return Setting(vocabulary_of(ModelInfo("", tokenizer, len(tokenizer), 0, ends)), ends)
+    return RequestInfo(vocabulary_of(ModelInfo("", tokenizer, len(tokenizer), 0, ends)), ends)

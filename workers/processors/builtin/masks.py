@@ -9,7 +9,7 @@ from torch import Tensor
 
 from tandem.workers import limits
 from tandem.workers.processors.base import TokenId, Tokens
-from tandem.workers.processors.builtin.base import Builtin, Stage, StrictParams, as_ids, cells, keep_only
+from tandem.workers.processors.builtin.base import Builtin, Stage, StrictParams, as_ids, flat_index, keep_only
 from tandem.workers.request import Count, Several
 
 
@@ -26,7 +26,7 @@ class AllowedTokenIds(Builtin):
 
     @classmethod
     def apply(cls, instances: Sequence[Self], tokens: Sequence[Tokens], logits: Tensor, rows: Sequence[int]) -> None:
-        index = cells(logits, rows, [each._ids for each in instances])
+        index = flat_index(logits, rows, [each._ids for each in instances])
         keep_only(logits, rows, index, logits.take(index))
 
 
@@ -39,14 +39,14 @@ class MinTokens(Builtin):
         count: Count
 
     def prepare(self) -> None:
-        self._ends = as_ids(self.setting.end_ids)
+        self._ends = as_ids(self.request_info.end_ids)
 
     @classmethod
     def apply(cls, instances: Sequence[Self], tokens: Sequence[Tokens], logits: Tensor, rows: Sequence[int]) -> None:
         short = [i for i, each in enumerate(instances) if len(tokens[i].output) < each.params.count]
         if not short:
             return
-        index = cells(logits, [rows[i] for i in short], [instances[i]._ends for i in short])
+        index = flat_index(logits, [rows[i] for i in short], [instances[i]._ends for i in short])
         ends = logits.take(index)
         logits.put_(index, torch.full_like(ends, -torch.inf))
         emptied = logits.amax(1) == -torch.inf

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from tandem.workers import limits
 from tandem.workers.processors.base import Tokens
-from tandem.workers.processors.builtin.base import Builtin, Stage, StrictParams, add, as_ids, cells, spread
+from tandem.workers.processors.builtin.base import Builtin, Stage, StrictParams, add, as_ids, flat_index, per_id
 from tandem.workers.request import Penalty
 
 
@@ -24,10 +24,10 @@ class RepetitionPenalty(Builtin):
 
     @classmethod
     def apply(cls, instances: Sequence[Self], tokens: Sequence[Tokens], logits: Tensor, rows: Sequence[int]) -> None:
-        # An id that occurs twice is written twice with the same value, which is cheaper than sorting it out.
+        # An id that occurs twice is written twice with the same value, which is cheaper than removing duplicates.
         ids = [each.history(seen) for each, seen in zip(instances, tokens, strict=True)]
-        penalties = spread(logits, np.array([each.params.penalty for each in instances], np.float32), ids)
-        index = cells(logits, rows, ids)
+        penalties = per_id(logits, np.array([each.params.penalty for each in instances], np.float32), ids)
+        index = flat_index(logits, rows, ids)
         scores = logits.take(index)
         logits.put_(index, torch.where(scores < 0, scores * penalties, scores / penalties))
 

@@ -1,4 +1,4 @@
-"""Rules against writing a run of tokens again: a ban on repeated n-grams, and the DRY penalty."""
+"""Processors against repeated token sequences: a ban on repeated n-grams, and the DRY penalty."""
 
 from collections.abc import Iterator, Sequence
 from typing import Annotated, Self
@@ -13,23 +13,23 @@ from tandem.workers.processors.base import Tokens
 from tandem.workers.processors.builtin.base import NO_IDS, Builtin, Ids, Stage, StrictParams, add, ban
 from tandem.workers.request import Several
 
-MAX_MATCH = 64  # tokens of a repeat that are looked at
+MAX_MATCH = 64  # the longest repeat that is compared, in tokens
 MAX_DRY_PENALTY = 1e9
 MAX_BREAKERS = 64
 
 Breaker = Annotated[str, Field(min_length=1, max_length=64)]
 
 
-def sequels(history: Ids, longest: int) -> Iterator[Ids]:
-    """For each length from 0 to `longest`: the tokens that followed earlier copies of that long an ending."""
-    places = np.arange(len(history))
+def continuations(history: Ids, longest: int) -> Iterator[Ids]:
+    """For each suffix of `history`, of 0 to `longest` tokens: the tokens that followed its earlier occurrences."""
+    positions = np.arange(len(history))
     yield history
     for length in range(1, min(longest, len(history)) + 1):
-        places = places[places >= length]
-        places = places[history[places - length] == history[-length]]
-        if not len(places):
+        positions = positions[positions >= length]
+        positions = positions[history[positions - length] == history[-length]]
+        if not len(positions):
             return
-        yield history[places]
+        yield history[positions]
 
 
 class NoRepeatNgram(Builtin):
@@ -41,7 +41,7 @@ class NoRepeatNgram(Builtin):
         size: int = Field(ge=1, le=MAX_MATCH, description="Tokens in an n-gram.")
 
     def _banned(self, tokens: Tokens) -> Ids:
-        found = list(sequels(self.history(tokens), self.params.size - 1))
+        found = list(continuations(self.history(tokens), self.params.size - 1))
         return found[-1] if len(found) == self.params.size else NO_IDS
 
     @classmethod
@@ -69,23 +69,23 @@ class Dry(Builtin):
 
     def prepare(self) -> None:
         self._breakers = [text.encode() for text in self.params.sequence_breakers]
-        self._breaking: dict[int, bool] = {}
+        self._breaker_cache: dict[int, bool] = {}
 
-    def _breaks(self, token_id: int) -> bool:
-        if token_id not in self._breaking:
-            text = self.setting.vocabulary.model_info.token_bytes.token(token_id)
-            self._breaking[token_id] = any(breaker in text for breaker in self._breakers)
-        return self._breaking[token_id]
+    def _is_breaker(self, token_id: int) -> bool:
+        if token_id not in self._breaker_cache:
+            text = self.request_info.vocabulary.model_info.token_bytes.token(token_id)
+            self._breaker_cache[token_id] = any(breaker in text for breaker in self._breakers)
+        return self._breaker_cache[token_id]
 
     def _penalties(self, tokens: Tokens) -> tuple[Ids, NDArray[np.float64]]:
         params = self.params
         history = self.history(tokens)[-(params.window or 0) :]
-        ending = history[: -MAX_MATCH - 1 : -1].tolist()
-        unbroken = next((length for length, token_id in enumerate(ending) if self._breaks(token_id)), len(ending))
+        suffix = history[: -MAX_MATCH - 1 : -1].tolist()
+        unbroken = next((at for at, token_id in enumerate(suffix) if self._is_breaker(token_id)), len(suffix))
         repeats: dict[int, int] = {}  # a token, and the longest repeat that it would extend
-        for length, ids in enumerate(sequels(history, unbroken)):
+        for length, ids in enumerate(continuations(history, unbroken)):
             if length >= params.allowed_length:
-                repeats |= {token_id: length for token_id in np.unique(ids).tolist() if not self._breaks(token_id)}
+                repeats |= {token: length for token in np.unique(ids).tolist() if not self._is_breaker(token)}
         amounts = [params.multiplier * params.base ** (length - params.allowed_length) for length in repeats.values()]
         return np.array(list(repeats), np.int64), -np.minimum(amounts, MAX_DRY_PENALTY)
 

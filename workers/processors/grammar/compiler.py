@@ -17,21 +17,21 @@ CACHED_GRAMMARS = 64
 LIMITS = LLParserLimits(verbose_errors=False)
 
 _BYTES = LLTokenizer("byte", slices=[])
-# The option holds for all the grammars of a list once one of them sets it, so a client's own cannot take it back.
+# The option holds for all the grammars of a list once one of them sets it, so a client's grammar cannot unset it.
 _NO_FORCING = {"name": "no_forcing", "lark_grammar": '%llguidance {"no_forcing": true}\nstart: ""'}
 
 
 def from_json_schema(text: str) -> str:
-    return _unforced(json_schema=enforceable(text))
+    return _serialize(json_schema=enforceable(text))
 
 
 def from_regex(pattern: str) -> str:
-    return _unforced(lark_grammar=f"start: /{regex_to_lark(pattern, 'dw')}/" if pattern else 'start: ""')
+    return _serialize(lark_grammar=f"start: /{regex_to_lark(pattern, 'dw')}/" if pattern else 'start: ""')
 
 
 def from_grammar(text: str) -> str:
     try:
-        return _unforced(lark_grammar=any_to_lark(text))
+        return _serialize(lark_grammar=any_to_lark(text))
     except Exception as error:  # the converter raises plain Exceptions
         raise ValueError(f"is neither Lark with a 'start:' rule nor GBNF: {quote(str(error))}") from None
 
@@ -40,11 +40,11 @@ def from_texts(texts: Sequence[str]) -> str:
     # As one terminal they are a trie in the lexer; as rules they would overflow a row of the parser.
     literals = " | ".join(json.dumps(text, ensure_ascii=False) for text in dict.fromkeys(texts) if text)
     start = "start: TEXT?" if "" in texts else "start: TEXT"
-    return _unforced(lark_grammar=f"{start}\nTEXT: {literals}" if literals else 'start: ""')
+    return _serialize(lark_grammar=f"{start}\nTEXT: {literals}" if literals else 'start: ""')
 
 
-def _unforced(**grammar: Any) -> str:
-    """In llguidance's form, with its search for forced text switched off: nothing bounds that search."""
+def _serialize(**grammar: Any) -> str:
+    """In llguidance's form, with its own jump-forward search switched off: nothing bounds that search."""
     return json.dumps({"grammars": [grammar, _NO_FORCING]})
 
 
@@ -57,21 +57,21 @@ def check_compile_limits(translate: Callable[[Any], str], source: str | tuple[st
 @lru_cache(maxsize=CACHED_GRAMMARS)
 def compiled(vocabulary: Vocabulary, translate: Callable[[Any], str], source: str | tuple[str, ...]) -> LLMatcher:
     """A matcher before its first token, shared: only ever call `deep_copy` on it. Raises `ValueError`."""
-    matcher = LLMatcher(vocabulary.for_grammars, translate(source), log_level=0, limits=LIMITS)
-    # llguidance raises nothing. The first mask shows a grammar that admits no text, and warms every copy.
+    matcher = LLMatcher(vocabulary.ll_tokenizer, translate(source), log_level=0, limits=LIMITS)
+    # llguidance never raises. The first mask detects a grammar that admits no text, and fills the copies' cache.
     matcher.compute_bitmask()
     if matcher.is_error():
-        raise ValueError(f"cannot be enforced: {trouble(matcher)}")
+        raise ValueError(f"cannot be enforced: {error_message(matcher)}")
     return matcher
 
 
 @lru_cache(maxsize=CACHED_GRAMMARS)
 def compiled_for_bytes(translate: Callable[[Any], str], source: str | tuple[str, ...]) -> LLMatcher:
-    """The same for a vocabulary of single bytes. A fault is left in the matcher."""
+    """The same for a vocabulary of single bytes. It does not raise: an error stays in the matcher."""
     return LLMatcher(_BYTES, translate(source), log_level=0, limits=LIMITS)
 
 
-def trouble(matcher: LLMatcher) -> str:
+def error_message(matcher: LLMatcher) -> str:
     """The matcher's error as one printable line."""
     message = matcher.get_error().partition("<non-verbose")[0].partition(" Enable 'coerce_one_of'")[0]
     message = "no text that this model can write satisfies it" if message.strip() == "NoExtensionBias" else message

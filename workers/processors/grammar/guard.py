@@ -1,4 +1,4 @@
-"""Compiles a client's grammar once in a throw-away process, before any process that serves does.
+"""Compiles a client's grammar once in a short-lived subprocess, before any process that serves does.
 
 llguidance cannot be interrupted, and has no limit that covers everything: `multipleOf: 99999989` keeps it busy
 for minutes, and a chain of 15,000 rules overflows its stack. The child is this file, run with no site packages,
@@ -20,7 +20,7 @@ WAIT_SECONDS = 60  # for a machine so busy that the child gets no CPU
 
 
 def try_compiling(grammar: str) -> None:
-    """Raise `ValueError` if compiling takes too much of anything. A plain fault is for the real compile to report."""
+    """Raise `ValueError` if compiling exceeds a limit. Other errors are left for `compiler.compiled` to report."""
     from llguidance import _lib
 
     command = [sys.executable, "-I", "-S", __file__, _lib.__file__]
@@ -33,14 +33,12 @@ def try_compiling(grammar: str) -> None:
             "make it smaller, or shorten its chains of references"
         )
     if child.returncode:
-        raise subprocess.SubprocessError(
-            f"the trial compile ended with status {child.returncode}: {child.stderr[-200:]!r}"
-        )
+        raise subprocess.SubprocessError(f"the compiler exited with status {child.returncode}: {child.stderr[-200:]!r}")
 
 
 def _compile(library: str) -> None:
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    with contextlib.suppress(ValueError):  # a lower limit is in force, or the system has none to offer
+    with contextlib.suppress(ValueError):  # a lower limit is in force, or the system does not support this one
         resource.setrlimit(resource.RLIMIT_AS, (MEMORY_BYTES, MEMORY_BYTES))
     spec = importlib.util.spec_from_file_location("_lib", library)
     assert spec and spec.loader

@@ -18,28 +18,28 @@ from torch import Tensor
 
 from tandem.workers import limits
 from tandem.workers.processors.base import Tokens
-from tandem.workers.processors.builtin.base import Builtin, Ids, Stage, StrictParams, as_ids, cells, keep_only, spread
+from tandem.workers.processors.builtin.base import Builtin, Stage, StrictParams, as_ids, flat_index, keep_only, per_id
 from tandem.workers.processors.grammar import compiler
-from tandem.workers.processors.grammar.jump_forward import Scout
+from tandem.workers.processors.grammar.jump_forward import JumpForward
 from tandem.workers.request import ConstraintText, Several
 
 MASK_SECONDS = 0.25
 CATCH_UP_SECONDS = 0.001  # more for each token that a call has to catch up on, as after a failover
-_REFUEL_TOKENS = 16
+_MASK_INTERVAL = 16  # while catching up, a mask is computed after this many tokens
 
 Bits = NDArray[np.uint8]  # one bit per token, lowest first
 
 
 @dataclass(frozen=True, slots=True)
 class Forced:
-    """The grammar dictates the next text. It is spelled as the model learned it, unless that token is banned."""
+    """The grammar forces the next text. Only its canonical token is allowed, or every prefix if that is banned."""
 
-    usual: int
-    spellings: Ids  # every token that the text starts with
+    canonical: int  # the first token of the tokenizer's own encoding
+    prefixes: NDArray[np.int64]  # every token that the text starts with
 
 
-class _Stuck(Exception):
-    """Why the constraint has no token to offer."""
+class _NoValidToken(Exception):
+    """The constraint allows no token. The message says why."""
 
 
 class Guided(Builtin):
@@ -56,25 +56,26 @@ class Guided(Builtin):
         compiler.check_compile_limits(cls.translate, *dict(params).values())
 
     def prepare(self) -> None:
+        self._vocabulary = self.request_info.vocabulary
         constraint = type(self).translate, *dict(self.params).values()
-        self._start = compiler.compiled(self.setting.vocabulary, *constraint)
+        self._start = compiler.compiled(self._vocabulary, *constraint)
         self._byte_start = compiler.compiled_for_bytes(*constraint)
-        self._rewind()
-        self._end_bits = _bits(self.setting.end_ids, self.setting.vocabulary.size)
-        self._text_bits = self.setting.vocabulary.text_bits & ~self._end_bits
+        self._reset()
+        self._end_bits = _bits(self.request_info.end_ids, self._vocabulary.size)
+        self._text_bits = self._vocabulary.text_bits & ~self._end_bits
 
     def fork(self) -> Self:
-        twin = copy.copy(self)
-        twin._matcher, twin._scout = self._matcher.deep_copy(), self._scout.fork()
-        return twin
+        forked = copy.copy(self)
+        forked._matcher, forked._jump_forward = self._matcher.deep_copy(), self._jump_forward.fork()
+        return forked
 
     def forced(self, tokens: Tokens) -> list[int]:
-        """The tokens that must come next, unless another rule bans one of them."""
+        """The jump-forward tokens: they must come next, unless another processor bans one of them."""
         try:
             self._catch_up(tokens.output)
-        except _Stuck:
+        except _NoValidToken:
             return []
-        forced = list(takewhile(self._is_text, self._scout.tokens(self.setting.vocabulary, tokens.output)))
+        forced = list(takewhile(self._is_text, self._jump_forward.tokens(self._vocabulary, tokens.output)))
         return forced[: self._matcher.validate_tokens(forced)]
 
     def mask(self, tokens: Tokens) -> Bits | Forced:
@@ -83,8 +84,8 @@ class Guided(Builtin):
             self._catch_up(tokens.output)
             mask = self._mask(tokens.output)
             self._check_time()
-        except _Stuck as why:
-            self.why_empty = f"it leaves no token to choose: {why}"
+        except _NoValidToken as reason:
+            self.no_token_message = f"it leaves no token to choose: {reason}"
             return np.zeros_like(self._text_bits)
         return mask
 
@@ -92,62 +93,63 @@ class Guided(Builtin):
     def apply(cls, instances: Sequence[Self], tokens: Sequence[Tokens], logits: Tensor, rows: Sequence[int]) -> None:
         masks = {row: each.mask(seen) for row, each, seen in zip(rows, instances, tokens, strict=True)}
         if forced := {row: mask for row, mask in masks.items() if isinstance(mask, Forced)}:
-            _force(logits, forced)
+            _apply_forced(logits, forced)
         if free := {row: mask for row, mask in masks.items() if not isinstance(mask, Forced)}:
-            _restrict(logits, free)
+            _apply_bitmasks(logits, free)
 
     def _mask(self, output: tuple[int, ...]) -> Bits | Forced:
-        vocabulary, satisfied = self.setting.vocabulary, self._matcher.is_accepting()
+        vocabulary, satisfied = self._vocabulary, self._matcher.is_accepting()
         bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8, len(self._text_bits)) & self._text_bits
-        self._check_limits()
+        self._check_errors()
         if satisfied:
             return bits | self._end_bits
-        if forced := self._scout.tokens(vocabulary, output):
-            spellings = list(filter(self._is_text, vocabulary.starts_of(self._scout.text)))
-            # The scout only picks among spellings. What is allowed is for the model's own matcher to say.
-            if bits.tobytes() == _bits(spellings, vocabulary.size).tobytes():
-                return Forced(forced[0], as_ids(spellings))
+        if forced := self._jump_forward.tokens(vocabulary, output):
+            prefixes = list(filter(self._is_text, vocabulary.prefix_tokens(self._jump_forward.text)))
+            # Jump-forward only chooses a tokenization. The token-level matcher decides what is allowed.
+            if bits.tobytes() == _bits(prefixes, vocabulary.size).tobytes():
+                return Forced(forced[0], as_ids(prefixes))
         return bits
 
-    def _rewind(self) -> None:
-        self._matcher, self._scout = self._start.deep_copy(), Scout(self._byte_start)
+    def _reset(self) -> None:
+        self._matcher, self._jump_forward = self._start.deep_copy(), JumpForward(self._byte_start)
         self._consumed: tuple[int, ...] = ()
 
     def _catch_up(self, output: tuple[int, ...]) -> None:
-        """Start the call's clock, move to the end of `output`, and look ahead from there."""
+        """Set the call's deadline, consume the rest of `output`, and find the text that is forced after it."""
         self._deadline = time.thread_time() + MASK_SECONDS
-        if output[: len(self._consumed)] != self._consumed or self._matcher.is_error() or self._scout.failed:
-            self._rewind()
-        done, vocabulary = len(self._consumed), self.setting.vocabulary
+        if output[: len(self._consumed)] != self._consumed or self._matcher.is_error() or self._jump_forward.failed:
+            self._reset()
+        done, vocabulary = len(self._consumed), self._vocabulary
         self._deadline += CATCH_UP_SECONDS * (len(output) - done)
         try:
             for token_id in output[done:]:
                 if token_id >= vocabulary.size or not self._matcher.try_consume_tokens([token_id]):
-                    self._matcher.compute_bitmask()  # a lexer at its limit turns all tokens down, and says so only here
-                    self._check_limits()
-                    raise _Stuck("the output so far breaks it")
-                self._scout.follow(vocabulary.text_of([token_id]))
+                    self._matcher.compute_bitmask()  # a lexer at its limit rejects all tokens, and reports it only here
+                    self._check_errors()
+                    raise _NoValidToken("the output so far breaks it")
+                self._jump_forward.consume(vocabulary.text_of([token_id]))
                 done += 1
-                if (len(output) - done) % _REFUEL_TOKENS == _REFUEL_TOKENS - 1:
-                    # The lexer's allowance of work runs from one mask to the next, however many tokens lie between.
+                if (len(output) - done) % _MASK_INTERVAL == _MASK_INTERVAL - 1:
+                    # Only a mask resets llguidance's `step_lexer_fuel`, however many tokens were consumed.
                     self._matcher.compute_bitmask()
-                    self._scout.look(self._check_time)
+                    self._jump_forward.extend(self._check_time)
                 self._check_time()
         finally:
             self._consumed = output[:done]
-        self._scout.look(self._check_time)
+        self._jump_forward.extend(self._check_time)
 
-    def _check_limits(self) -> None:
-        if self._matcher.is_error() or self._scout.failed:
-            raise _Stuck(compiler.trouble(self._matcher if self._matcher.is_error() else self._scout.matcher))
+    def _check_errors(self) -> None:
+        if self._matcher.is_error() or self._jump_forward.failed:
+            failed = self._matcher if self._matcher.is_error() else self._jump_forward.matcher
+            raise _NoValidToken(compiler.error_message(failed))
 
     def _check_time(self) -> None:
-        # llguidance's own limits let the masks of an ambiguous grammar grow slower without end, and the batch waits.
+        # llguidance's own limits do not bound the time of an ambiguous grammar's mask, and the batch waits for it.
         if time.thread_time() > self._deadline:
-            raise _Stuck(f"a mask must take under {MASK_SECONDS} s of CPU time; make it less ambiguous")
+            raise _NoValidToken(f"a mask must take under {MASK_SECONDS} s of CPU time; make it less ambiguous")
 
     def _is_text(self, token_id: int) -> bool:
-        return token_id < self.setting.vocabulary.size and bool(self._text_bits[token_id >> 3] >> (token_id & 7) & 1)
+        return token_id < self._vocabulary.size and bool(self._text_bits[token_id >> 3] >> (token_id & 7) & 1)
 
 
 class JsonSchema(Guided):
@@ -191,18 +193,19 @@ class AllowedTexts(Guided):
         texts: Several[ConstraintText] = Field(min_length=1, max_length=limits.MAX_ALLOWED_TEXTS)
 
 
-def _force(logits: Tensor, masks: dict[int, Forced]) -> None:
-    rows, ids = list(masks), [mask.spellings for mask in masks.values()]
+def _apply_forced(logits: Tensor, masks: dict[int, Forced]) -> None:
+    rows, ids = list(masks), [mask.prefixes for mask in masks.values()]
     width = logits.shape[1]
-    # A usual token that is no spelling, such as one of the request's stop tokens, is as good as banned.
-    usable = spread(logits, np.array([mask.usual in mask.spellings for mask in masks.values()]), ids)
-    usual = spread(logits, np.array([row * width + min(mask.usual, width - 1) for row, mask in masks.items()]), ids)
-    index = cells(logits, rows, ids)
-    outranked = usable & (index != usual) & (logits.take(usual) > -torch.inf)
-    keep_only(logits, rows, index, logits.take(index).masked_fill_(outranked, -torch.inf))
+    # A canonical token that is not among the prefixes, such as one of the request's stop tokens, counts as banned.
+    usable = per_id(logits, np.array([mask.canonical in mask.prefixes for mask in masks.values()]), ids)
+    canonical_indices = np.array([row * width + min(mask.canonical, width - 1) for row, mask in masks.items()])
+    canonical = per_id(logits, canonical_indices, ids)
+    index = flat_index(logits, rows, ids)
+    banned = usable & (index != canonical) & (logits.take(canonical) > -torch.inf)
+    keep_only(logits, rows, index, logits.take(index).masked_fill_(banned, -torch.inf))
 
 
-def _restrict(logits: Tensor, masks: dict[int, Bits]) -> None:
+def _apply_bitmasks(logits: Tensor, masks: dict[int, Bits]) -> None:
     width = logits.shape[1]
     packed = np.zeros((len(masks), (width + 7) // 8), np.int32)
     for line, bits in zip(packed, masks.values(), strict=True):

@@ -1,17 +1,17 @@
-"""Turns `oneOf` into `anyOf` where its branches can be kept apart, which a grammar can then enforce."""
+"""Turns `oneOf` into `anyOf` where its branches can be made disjoint, which a grammar can then enforce."""
 
 from dataclasses import dataclass
 from typing import Any
 from urllib.parse import unquote
 
 MAX_BRANCHES = 64  # every pair is compared
-MAX_HOPS = 8
+MAX_REF_DEPTH = 8
 _TYPES = frozenset({"null", "boolean", "number", "string", "array", "object"})
 
 
 @dataclass(frozen=True, slots=True)
 class _Facts:
-    """What is sure to hold for every instance of a branch."""
+    """What holds for every instance of a branch."""
 
     types: frozenset[str]
     required: tuple[str, ...]
@@ -20,15 +20,15 @@ class _Facts:
 
 
 def as_any_of(node: dict[str, Any], root: dict[str, Any]) -> list[Any] | None:
-    """Branches of which each admits only what its own branch of `node["oneOf"]` admits and no other does.
+    """`anyOf` branches that admit only instances which match exactly one branch of `node["oneOf"]`.
 
-    Objects that differ in no more than their required keys are kept apart by forbidding, in each branch, a
+    Objects that differ in no more than their required keys are made disjoint by forbidding, in each branch, a
     key that the other needs and this one does not mention. None if that is not enough.
     """
     branches = node["oneOf"]
     if not isinstance(branches, list) or len(branches) > MAX_BRANCHES:
         return None
-    facts = [_facts(_follow(branch, root), node) for branch in branches]
+    facts = [_facts(_resolve(branch, root), node) for branch in branches]
     separated = []
     for branch, own in zip(branches, facts, strict=True):
         forbidden = {}
@@ -68,14 +68,14 @@ def _types(node: dict[str, Any]) -> frozenset[str]:
 
 def _strings(node: Any, root: dict[str, Any]) -> set[str] | None:
     """The values that a schema lists, if they are all strings."""
-    node = _follow(node, root)
+    node = _resolve(node, root)
     values = [node["const"]] if "const" in node else _typed(node, "enum", list)
     return set(values) if all(isinstance(value, str) for value in values) else None
 
 
-def _follow(node: Any, root: dict[str, Any]) -> dict[str, Any]:
-    """The schema at the end of local references. The empty schema, which promises nothing, for any other."""
-    for _ in range(MAX_HOPS):
+def _resolve(node: Any, root: dict[str, Any]) -> dict[str, Any]:
+    """The schema at the end of local references. For any other reference, the empty schema, which admits all."""
+    for _ in range(MAX_REF_DEPTH):
         if not isinstance(node, dict):
             break
         if "$ref" not in node:

@@ -1,6 +1,6 @@
 """From a client's JSON schema to one that llguidance enforces in full, or a refusal that names the keyword.
 
-Most of what is done here closes a gap through which llguidance would admit an invalid instance.
+Most of the rewrites are for cases in which llguidance would admit an invalid instance.
 """
 
 import json
@@ -15,7 +15,7 @@ from tandem.workers.processors.grammar.string_formats import FORMAT_PATTERNS, NA
 from tandem.workers.processors.strict_json import read_json
 
 # These replace whatever the client wrote under "x-guidance", where it could switch checks off.
-# One optional space after a comma or a colon is all the whitespace there is, so it cannot run on.
+# One optional space after a comma or a colon is all the whitespace there is, so it cannot grow without bound.
 OPTIONS = {
     "lenient": False,
     "coerce_one_of": False,
@@ -42,18 +42,18 @@ def enforceable(text: str) -> dict[str, Any]:
         raise ValueError(f"must be a JSON object (got {quote(root)})")
     nodes = list(_subschemas(root))
     options: dict[str, Any] = dict(OPTIONS)
-    # "\u0061" would pass as a key other than "a", free of its rules, and then overwrite it.
+    # "\u0061" would pass as a key other than "a", escape its schema, and then overwrite it.
     if any(map(_has_open_keys, nodes)) and not _NEEDS_U_ESCAPE.search(json.dumps(root)):
         options["json_allowed_escapes"] = 'nrbtf\\"'
     # An inner id changes what a reference means, and a reference into a oneOf needs it to stay where it is.
-    if "/oneOf/" not in text and not any(_rebases(node) for node in nodes[1:]):
+    if "/oneOf/" not in text and not any(_sets_base_uri(node) for node in nodes[1:]):
         unions = [(node, as_any_of(node, root)) for node in nodes if "oneOf" in node and "anyOf" not in node]
         for node, branches in unions:
             if branches:
                 node["anyOf"] = branches
                 del node["oneOf"]
     for node in nodes:
-        _refuse_gaps(node, draft_3="draft-03" in str(root.get("$schema")))
+        _refuse_unenforceable(node, draft_3="draft-03" in str(root.get("$schema")))
         _tighten(node)
         _drop_annotations(node)
     return {**root, "x-guidance": options}
@@ -72,16 +72,16 @@ def _subschemas(node: Any) -> Iterator[dict[str, Any]]:
 
 
 def _has_open_keys(node: dict[str, Any]) -> bool:
-    """Whether keys that have rules stand beside keys that the model makes up."""
+    """Whether an object has declared properties and allows additional ones too."""
     named = node.get("properties") or node.get("patternProperties")
     return bool(named) and node.get("additionalProperties") is not False
 
 
-def _rebases(node: dict[str, Any]) -> bool:
+def _sets_base_uri(node: dict[str, Any]) -> bool:
     return any(isinstance(name := node.get(key), str) and not name.startswith("#") for key in ("$id", "id"))
 
 
-def _refuse_gaps(node: dict[str, Any], *, draft_3: bool) -> None:
+def _refuse_unenforceable(node: dict[str, Any], *, draft_3: bool) -> None:
     if draft_3 and (old := [key for key in _DRAFT_3 if key in node]):
         raise ValueError(f"cannot be enforced: {old[0]} is a keyword of draft 3")
     least, required = node.get("minProperties"), node.get("required")
@@ -123,11 +123,11 @@ def _tighten(node: dict[str, Any]) -> None:
     for keys, inward in ((("minimum", "exclusiveMinimum"), 1), (("maximum", "exclusiveMaximum"), -1)):
         for key in keys:
             if isinstance(bound := node.get(key), int | float):
-                node[key] = _workable(bound, inward, integer=node.get("type") == "integer")
+                node[key] = _representable(bound, inward, integer=node.get("type") == "integer")
 
 
-def _workable(bound: float, inward: int, *, integer: bool) -> float:
-    """The bound itself, or the nearest one further in that llguidance takes as it is meant."""
+def _representable(bound: float, inward: int, *, integer: bool) -> float:
+    """The bound itself, or the nearest one inside the range that llguidance represents exactly."""
     if bound * inward <= -_INT64_MAX:  # such as the limits of an int64 or a double, which generators write out
         if not integer:
             return -inward * (EXACT_INTEGERS - 1)

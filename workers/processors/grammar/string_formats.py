@@ -1,6 +1,6 @@
 """The string formats of JSON Schema that are enforced. Any other `format` is an annotation."""
 
-# Those that llguidance knows.
+# Those that llguidance implements.
 NATIVE_FORMATS = ("date", "date-time", "duration", "email", "hostname", "ipv4", "ipv6", "time", "uri", "uuid")
 
 _LEAP_YEAR = "[0-9]{2}(0[48]|[2468][048]|[13579][26])|([02468][048]|[13579][26])00"

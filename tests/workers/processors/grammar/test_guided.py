@@ -21,9 +21,9 @@ from tests.workers.processors.rows import (
     check,
     ids_of,
     named,
+    processed,
+    random_answer,
     sentencepiece,
-    shaped,
-    walk,
 )
 
 SCHEMA = {
@@ -57,7 +57,7 @@ def after(text):
 def test_every_answer_that_ends_satisfies_its_constraint(model_info, kind):
     fields, satisfies = CONSTRAINTS[kind]
     for seed in range(12):
-        text = walk(chain_of(model_info(), **fields), model_info(), seed, 120)
+        text = random_answer(chain_of(model_info(), **fields), model_info(), seed, 120)
         assert text is not None and satisfies(text), text
 
 
@@ -74,7 +74,7 @@ def test_any_end_token_ends_a_finished_grammar_and_none_an_unfinished_one():
     assert allowed(chain, [a, b]) == {END, SECOND_END, stop}
 
 
-def test_a_token_without_text_never_stands_in_for_text():
+def test_a_token_without_text_is_never_allowed_as_text():
     model_info = sentencepiece()
     assert all(
         model_info.token_bytes.text(i) for i in allowed(chain_of(model_info, regex="(?s:.+)"), model_info=model_info)
@@ -82,14 +82,14 @@ def test_a_token_without_text_never_stands_in_for_text():
     assert max(allowed(chain_of(regex="(?s:.+)"))) < len(byte_level().tokenizer)
 
 
-def test_min_tokens_holds_a_grammar_open_only_while_it_has_more_to_give():
+def test_min_tokens_bans_the_end_only_while_the_grammar_allows_another_token():
     chain = chain_of(regex="ab?", min_tokens=9)
     assert allowed(chain, ids_of("a")) == set(ids_of("b"))
     assert allowed(chain, ids_of("a") + ids_of("b")) == {END, SECOND_END}
 
 
 @pytest.mark.parametrize("model_info", [byte_level, sentencepiece])
-def test_forced_text_is_offered_in_its_usual_tokens(model_info):
+def test_forced_text_is_offered_in_its_canonical_tokens(model_info):
     model_info = model_info()
     chain = chain_of(model_info, regex="the red fox!")
     forced = chain.forced(Tokens((5,), ()))
@@ -99,7 +99,7 @@ def test_forced_text_is_offered_in_its_usual_tokens(model_info):
 
 
 @pytest.mark.parametrize("ban", [{"bad_words": ["fox"]}, {"stop_token_ids": ids_of(" fox")}])
-def test_forced_text_is_spelled_another_way_where_its_usual_token_is_banned(ban):
+def test_forced_text_is_tokenized_another_way_where_its_canonical_token_is_banned(ban):
     chain = chain_of(regex=" fox", **ban)
     assert {byte_level().token_bytes.text(i) for i in allowed(chain)} >= {b" "}
     assert not allowed(chain) & set(ids_of(" fox"))
@@ -110,15 +110,15 @@ def test_a_mask_follows_from_the_history_alone_whatever_was_asked_before():
     used, answer = chain_of(**fields), ids_of('{"name": "Ada", "tags": [null, 1.5]}')
     for length in (3, 9, 2, len(answer), 0, 11, 12):
         used.forced(Tokens((5,), (*answer[:length], END, 7)))
-        shaped(used.fork(), answer[: length + 2])
-        assert torch.equal(shaped(used, answer[:length]), shaped(chain_of(**fields), answer[:length]))
+        processed(used.fork(), answer[: length + 2])
+        assert torch.equal(processed(used, answer[:length]), processed(chain_of(**fields), answer[:length]))
 
 
 def test_an_illegal_proposal_ends_the_forks_row_and_nothing_else():
     chain = chain_of(regex="[ab]cd")
     fork = chain.fork()
     with pytest.raises(InvalidRequest, match=r"regex.*breaks it"):
-        shaped(fork, ids_of("x"))
+        processed(fork, ids_of("x"))
     assert fork.forced(after("x")) == [] and fork.failures == 0
     assert chain.forced(after("a")) == ids_of("cd")
 
@@ -132,11 +132,11 @@ def test_a_grammar_is_compiled_once_for_all_choices_and_threads():
 
 
 def test_other_threads_run_while_llguidance_compiles():
-    vocabulary = chain_of(regex="a").entries[0].processor.setting.vocabulary
+    vocabulary = chain_of(regex="a").entries[0].processor.request_info.vocabulary
     grammar = compiler.from_json_schema(json.dumps({"enum": [{"a": i} for i in range(3000)]}))
     thread = threading.Thread(target=compiler.compiled, args=(vocabulary, str, grammar))
     interval = sys.getswitchinterval()
-    sys.setswitchinterval(100)  # so this thread goes on only when the other lets go of the lock
+    sys.setswitchinterval(100)  # so this thread resumes only when the other releases the GIL
     try:
         thread.start()
         frame = sys._current_frames()[thread.ident]
@@ -178,7 +178,7 @@ def test_a_schema_that_would_compile_for_minutes_is_refused():
 def test_a_grammar_whose_masks_take_too_long_ends_its_request(monkeypatch):
     monkeypatch.setattr(guided, "MASK_SECONDS", -1)
     with pytest.raises(InvalidRequest, match=r"grammar.*less ambiguous"):
-        shaped(chain_of(grammar="start: start start | /[a-z]/"))
+        processed(chain_of(grammar="start: start start | /[a-z]/"))
 
 
 def test_ten_thousand_allowed_texts_compile():

@@ -7,8 +7,8 @@ from llguidance import LLParserLimits
 from tandem.workers.errors import InvalidRequest
 from tandem.workers.processors.base import Tokens
 from tandem.workers.processors.grammar import compiler, guided
-from tandem.workers.processors.grammar.jump_forward import AHEAD_BYTES
-from tests.workers.processors.rows import END, admits, allowed, byte_level, chain_of, ids_of, sentencepiece, shaped
+from tandem.workers.processors.grammar.jump_forward import LOOKAHEAD_BYTES
+from tests.workers.processors.rows import END, admits, allowed, byte_level, chain_of, ids_of, processed, sentencepiece
 
 ENDLESS = 'start: ("a"|"b") x\nx: "' + "c" * 20 + '" x'
 DOUBLING = "".join(f"x{i}: x{i + 1} x{i + 1}\n" for i in range(17))
@@ -29,12 +29,12 @@ def text_of(ids, model_info=None):
 
 
 @pytest.mark.parametrize("kind", LONG_RUNS)
-def test_a_long_forced_run_is_found_a_short_stretch_at_a_time(kind):
+def test_a_long_forced_run_is_found_one_lookahead_at_a_time(kind):
     fields, start = LONG_RUNS[kind]
     chain, output = chain_of(**fields), ids_of(start)
     for _ in range(4):
         forced = chain.forced(Tokens((5,), tuple(output)))
-        assert AHEAD_BYTES // 2 < len(text_of(forced)) <= AHEAD_BYTES and set(text_of(forced)) == set(b"c")
+        assert LOOKAHEAD_BYTES // 2 < len(text_of(forced)) <= LOOKAHEAD_BYTES and set(text_of(forced)) == set(b"c")
         assert allowed(chain, output) == {forced[0]}
         assert chain.entries[0].processor._matcher.compute_ff_tokens() == []  # llguidance's own search is off
         output += forced
@@ -47,23 +47,23 @@ def test_a_run_of_sixty_thousand_characters_can_be_written_to_its_end():
 
 
 @pytest.mark.parametrize("model_info", [byte_level, sentencepiece])
-def test_a_text_longer_than_the_stretch_keeps_its_usual_tokens(model_info):
+def test_a_text_longer_than_the_lookahead_keeps_its_canonical_tokens(model_info):
     model_info, text = model_info(), "the red fox é犬😀 and the dog, " * 8
     chain, output = chain_of(model_info, allowed_texts=[text + "!"]), []
     while END not in (choices := allowed(chain, output, model_info=model_info)):
         assert choices == allowed(chain_of(model_info, allowed_texts=[text + "!"]), output, model_info=model_info)
         [token_id] = choices
         output.append(token_id)
-    assert output == chain.entries[0].processor.setting.vocabulary.spell(text + "!")
+    assert output == chain.entries[0].processor.request_info.vocabulary.tokenize(text + "!")
 
 
-def test_forced_text_stops_short_of_a_token_that_could_reach_past_it():
+def test_forced_text_omits_a_last_token_that_could_merge_with_what_follows():
     chain = chain_of(regex="the fo[a-z]")
     assert chain.forced(Tokens((5,), ())) == ids_of("the")
     assert set(ids_of(" fox")) < allowed(chain, ids_of("the"))
 
 
-def test_a_grammar_that_counts_tokens_is_not_held_to_as_many_bytes():
+def test_a_grammar_that_counts_tokens_is_not_limited_to_as_many_bytes():
     assert admits(" fox fox!", grammar='start: words "!"\nwords[max_tokens=3]: /[a-z ]+/')
 
 
@@ -71,7 +71,7 @@ def test_a_grammar_that_counts_tokens_is_not_held_to_as_many_bytes():
 def test_a_limit_of_the_matcher_is_reported_as_that_limit(monkeypatch, length):
     monkeypatch.setattr(compiler, "LIMITS", LLParserLimits(max_lexer_states=50, verbose_errors=False))
     with pytest.raises(InvalidRequest, match="too many states"):
-        shaped(chain_of(regex=f"[ab]c{{{1000 + length}}}"), ids_of("a") + ids_of("c") * length)
+        processed(chain_of(regex=f"[ab]c{{{1000 + length}}}"), ids_of("a") + ids_of("c") * length)
 
 
 @pytest.mark.parametrize(("regex", "written"), [("c{99}", ""), ("[ab]+", "ab" * 30)])
@@ -80,7 +80,7 @@ def test_the_time_limit_covers_looking_ahead_and_catching_up(monkeypatch, regex,
     with monkeypatch.context() as patch:
         patch.setattr(guided.time, "thread_time", lambda: next(clock))
         with pytest.raises(InvalidRequest, match="CPU time"):
-            shaped(chain, ids_of(written))
+            processed(chain, ids_of(written))
     assert next(clock) < 2 * guided.MASK_SECONDS
     assert allowed(chain, ids_of(written)) == allowed(chain_of(regex=regex), ids_of(written))
 

@@ -1,4 +1,4 @@
-"""Faults that other engines shipped. Each case runs without speculation and with three kinds of it."""
+"""Bugs that other engines shipped. Each case runs without speculation and with three kinds of it."""
 
 import json
 import threading
@@ -50,7 +50,7 @@ def engine(request, engines):
 
 @pytest.fixture
 def answer(engine, engines):
-    """Ask with blocks of proposals, and demand the tokens of the run without speculation."""
+    """Ask with blocks of proposals, and require the tokens of the run without speculation."""
 
     def checked(prompt=COUNT, **fields):
         fields = {"prompt": prompt, "max_tokens": 3 * BLOCK + 2, "draft_tokens": BLOCK, **fields}
@@ -68,8 +68,8 @@ def valid(result, schema):
     return value
 
 
-def holds(tokens, run_of):
-    return any(tokens[at : at + len(run_of)] == run_of for at in range(len(tokens)))
+def contains(tokens, part):
+    return any(tokens[at : at + len(part)] == part for at in range(len(tokens)))
 
 
 def test_each_accepted_token_counts_towards_the_frequency_penalty(answer, engine, engines):
@@ -124,12 +124,12 @@ def test_a_bad_phrase_is_never_produced_wherever_in_a_block_it_starts(way):
 
 
 def test_a_bad_word_is_banned_with_and_without_a_leading_space(answer, tiny_model):
-    spellings = [load_model_info(tiny_model).tokenizer.encode(text) for text in (" fox", "fox")]
-    for spelling in spellings:
-        # The bias and the penalty together walk through the spelling's tokens in order.
-        lure = {"logit_bias": {token: 90 - 25 * at for at, token in enumerate(spelling)}, "presence_penalty": 100}
-        assert holds(answer(LOOP, **lure).tokens, spelling)
-        assert not holds(answer(LOOP, **lure, bad_words=["fox"]).tokens, spelling)
+    variants = [load_model_info(tiny_model).tokenizer.encode(text) for text in (" fox", "fox")]
+    for word_ids in variants:
+        # The bias and the penalty together step through the word's tokens in order.
+        biased = {"logit_bias": {token: 90 - 25 * at for at, token in enumerate(word_ids)}, "presence_penalty": 100}
+        assert contains(answer(LOOP, **biased).tokens, word_ids)
+        assert not contains(answer(LOOP, **biased, bad_words=["fox"]).tokens, word_ids)
 
 
 @pytest.mark.parametrize("first_bans", [True, False])
@@ -203,7 +203,7 @@ def test_a_token_id_of_ten_million_is_refused_in_any_field(engines, fields):
     assert ask(engines["draft"], prompt=COUNT, max_tokens=2).reason
 
 
-def test_whitespace_cannot_run_on_however_much_it_is_favoured(answer, tiny_model):
+def test_whitespace_is_bounded_however_much_it_is_favoured(answer, tiny_model):
     model_info = load_model_info(tiny_model)
     bias = {i: 100 for i in range(model_info.vocab_size) if model_info.token_bytes.text(i).isspace()}
     assert valid(answer(json_schema=json.dumps(PAIR), logit_bias=bias, max_tokens=80), PAIR)
@@ -211,22 +211,22 @@ def test_whitespace_cannot_run_on_however_much_it_is_favoured(answer, tiny_model
 
 def test_strings_with_quotes_backslashes_and_control_characters_are_valid_json(answer, tiny_model):
     model_info, schema = load_model_info(tiny_model), {"type": "string", "minLength": 6, "maxLength": 8}
-    lures = (b"\\", b'"', b"\n", b"\x01", b"\t", b"n", b"u")
-    bias = {i: 30 for i in range(model_info.vocab_size) if model_info.token_bytes.text(i) in lures}
+    favoured = (b"\\", b'"', b"\n", b"\x01", b"\t", b"n", b"u")
+    bias = {i: 30 for i in range(model_info.vocab_size) if model_info.token_bytes.text(i) in favoured}
     bias[model_info.tokenizer.encode("\\")[0]] = 34
     fields = {"json_schema": json.dumps(schema), "logit_bias": bias, "temperature": 4, "max_tokens": 60}
     written = "".join(valid(answer(**fields, seed=seed), schema) for seed in range(6))
     assert {'"', "\\", "\n"} <= set(written)
 
 
-def test_enum_and_const_are_spelled_as_json(answer):
+def test_enum_and_const_are_written_as_json(answer):
     for value, text in ((None, "null"), (True, "true"), (1.5, "1.5"), ("é", '"é"')):
         for schema in ({"const": value}, {"enum": [value]}):
             result = answer(json_schema=json.dumps(schema))
             assert (result.text, result.reason) == (text, FinishReason.STOP)
 
 
-def test_forced_tokens_are_free_proposals(engines):
+def test_jump_forward_tokens_are_proposed_and_all_accepted(engines):
     result = ask(engines["ngram"], prompt=COUNT, allowed_texts=["the lazy dog jumps over the wood"], draft_tokens=32)
     assert result.steps <= 3 < result.accepted == result.drafted
 
@@ -247,16 +247,16 @@ def test_a_schema_that_cannot_be_enforced_is_never_an_empty_success(engines, sch
         ask(engines["off"], prompt=COUNT, json_schema=schema)
 
 
-def test_other_streams_keep_flowing_while_five_thousand_enum_values_compile(engines, monkeypatch):
+def test_other_requests_keep_running_while_five_thousand_enum_values_compile(engines, monkeypatch):
     engine, schema = engines["draft"], {"enum": [f"value {i}" for i in range(5000)]}
     other_has_finished = threading.Event()
 
-    def held_up(text):
+    def blocked(text):
         if threading.current_thread() is not threading.main_thread():
             other_has_finished.wait()
         return compiler.from_json_schema(text)
 
-    monkeypatch.setattr(JsonSchema, "translate", held_up)
+    monkeypatch.setattr(JsonSchema, "translate", blocked)
     job, result = submit(engine, {"prompt": COUNT, "max_tokens": 20})
     big = engine.preprocessor.prepare(job.request.model_copy(update={"json_schema": json.dumps(schema)}))
     compiler.compiled.cache_clear()
