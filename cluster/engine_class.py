@@ -11,7 +11,7 @@ from tandem.workers.request import INPUTS, Request
 
 DEFAULT_ENGINE = "tandem.workers.engine:SpeculativeEngine"
 
-# The gateway obeys these itself: an engine gets token ids, whichever input the request had.
+# The gateway handles these itself: an engine gets token ids, whichever input the request had.
 GATEWAY_FIELDS = frozenset({"request_id", *INPUTS})
 
 _METHODS = {
@@ -23,7 +23,7 @@ _METHODS = {
 
 
 @dataclass(frozen=True, slots=True)
-class Traits:
+class EngineCapabilities:
     """What a gateway needs to know of its engine."""
 
     name: str
@@ -31,7 +31,7 @@ class Traits:
     can_resume: bool
 
     @classmethod
-    def of(cls, name: str) -> "Traits":
+    def of(cls, name: str) -> "EngineCapabilities":
         if name == DEFAULT_ENGINE:  # importing it would load its kernels into a process that never runs them
             return cls(name, frozenset(Request.model_fields), can_resume=True)
         engine = load_engine_class(name)

@@ -1,8 +1,8 @@
-"""What gateways, the router and workers say to each other.
+"""The messages between gateways, the router and workers.
 
-Each hop is a session with two calls: `send` carries orders down, one batch at a time, and `poll`, a long poll,
-carries results up. A call that fails may or may not have run, so it ends its session, and whatever was under way is
-submitted again under a new id. Jobs and outputs travel as bytes that the router never opens.
+Each hop is a session with two calls: `send` carries commands toward the worker, one call at a time, and `poll`, a long
+poll, carries results back. A call that fails may or may not have run, so it ends its session, and whatever was under
+way is submitted again under a new id. Jobs and outputs travel as bytes that the router never deserializes.
 """
 
 from dataclasses import dataclass, field
@@ -26,15 +26,10 @@ class Placement:
     def is_private(self) -> bool:
         return not self.cpus
 
-    @property
-    def is_solitary(self) -> bool:
-        """One worker on one machine: there, even an idle process would take its time from the engine."""
-        return self.is_private and self.max_workers == 1
-
 
 @dataclass(frozen=True, slots=True)
-class Plan:
-    """All that the router and the workers of one deployment are told."""
+class DeploymentConfig:
+    """The configuration that the router and the workers of one deployment receive."""
 
     version: str
     engine: str
@@ -55,23 +50,23 @@ class Plan:
         return min(2.0, self.heartbeat_timeout / 4)
 
 
-class Ticket(NamedTuple):
-    """One attempt at a job."""
+class Attempt(NamedTuple):
+    """One submission of a job. Each failover makes a new one, with a new id."""
 
     id: str
     job: bytes
     choices: int = 1
     prompt_tokens: int = 0
     prefixes: tuple[int, ...] = ()
-    resumed: bool = False  # admitted once already, so never refused, and first in line
-    alone: bool = False  # suspected of killing workers
+    resumed: bool = False  # admitted once already, so never refused, and first in the queue
+    isolated: bool = False  # it may be what crashes workers, so it gets a worker to itself
 
 
-Orders = dict[str, Ticket | None]  # by ticket id; None cancels
+Commands = dict[str, Attempt | None]  # by attempt id; None cancels
 
 
-class Parcel(NamedTuple):
-    """The next outputs of one ticket."""
+class OutputBatch(NamedTuple):
+    """The next outputs of one attempt."""
 
     id: str
     outputs: bytes
@@ -80,12 +75,12 @@ class Parcel(NamedTuple):
 
 
 class Cause(StrEnum):
-    """Why a ticket comes back unfinished."""
+    """Why an attempt comes back unfinished."""
 
     WORKER_LOST = "worker_lost"
     ROUTER_LOST = "router_lost"
     HANDOVER = "handover"
-    OUTAGE = "outage"  # no worker is coming: the request ends
+    OUTAGE = "outage"  # no worker is expected soon, so the request fails
 
 
 class Returned(NamedTuple):
@@ -94,14 +89,14 @@ class Returned(NamedTuple):
     detail: str = ""
 
 
-class Note(NamedTuple):
+class LogLine(NamedTuple):
     """A line for the gateways' logs, which are the ones that an operator reads."""
 
     level: int
     text: str
 
 
-class Vitals(NamedTuple):
+class WorkerStats(NamedTuple):
     device: str = ""
     device_memory_bytes: int = 0
     used_blocks: int = 0
@@ -121,20 +116,19 @@ class Identity(NamedTuple):
 class Report(NamedTuple):
     """A worker's answer to a poll."""
 
-    parcels: list[Parcel]
-    ready: bool
-    fault: str  # if not empty, why this worker is of no more use
-    vitals: Vitals
-    registry: dict[str, str] | None  # once per session, with the first report that is ready
-    notes: list[Note]
+    batches: list[OutputBatch]
+    fault: str  # if not empty, why this worker must be replaced
+    stats: WorkerStats
+    registry: dict[str, str] | None  # sent once per session, as soon as the engine has loaded
+    logs: list[LogLine]
 
 
-class Mail(NamedTuple):
+class PollResult(NamedTuple):
     """The router's answer to a poll."""
 
-    items: list[Parcel | Returned]
+    items: list[OutputBatch | Returned]
     serving: bool
-    notes: list[Note]
+    logs: list[LogLine]
 
 
 class State(StrEnum):
@@ -151,7 +145,7 @@ class WorkerView:
     state: State
     detail: str
     requests: int
-    vitals: Vitals
+    stats: WorkerStats
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,34 +1,34 @@
-"""Orders on their way to an actor: in batches, one at a time, so that a cancel never overtakes its ticket."""
+"""Commands waiting to be sent to an actor. One call is in flight at a time, so a cancel never precedes its attempt."""
 
 import asyncio
 from collections.abc import Awaitable, Callable
 from typing import NoReturn
 
-from tandem.cluster.messages import Orders, Ticket
+from tandem.cluster.messages import Attempt, Commands
 
 
-class Courier:
+class Outbox:
     def __init__(self) -> None:
-        self._orders: Orders = {}
+        self._commands: Commands = {}
         self._waiting = asyncio.Event()
 
-    def submit(self, ticket: Ticket) -> None:
-        self._orders[ticket.id] = ticket
+    def submit(self, attempt: Attempt) -> None:
+        self._commands[attempt.id] = attempt
         self._waiting.set()
 
-    def cancel(self, ticket_id: str) -> None:
-        if self._orders.pop(ticket_id, None) is None:
-            self._orders[ticket_id] = None
+    def cancel(self, attempt_id: str) -> None:
+        if self._commands.pop(attempt_id, None) is None:
+            self._commands[attempt_id] = None
             self._waiting.set()
 
     def clear(self) -> None:
-        self._orders = {}
+        self._commands = {}
 
-    async def run(self, send: Callable[[Orders], Awaitable[object]]) -> NoReturn:
+    async def run(self, send: Callable[[Commands], Awaitable[object]]) -> NoReturn:
         """Deliver until `send` raises."""
         while True:
             await self._waiting.wait()
             self._waiting.clear()
-            orders, self._orders = self._orders, {}
-            if orders:
-                await send(orders)
+            commands, self._commands = self._commands, {}
+            if commands:
+                await send(commands)

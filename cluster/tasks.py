@@ -1,4 +1,4 @@
-"""Three things that asyncio lacks: a race, a thread that never delays an exit, and a fair clock for silence."""
+"""Additions to asyncio: a race, a daemon thread as a future, and a heartbeat timer."""
 
 import asyncio
 import contextlib
@@ -19,12 +19,16 @@ async def race(*work: Awaitable[Any]) -> Any:
         return next(task for task in tasks if task in done).result()
     finally:
         for task in tasks:
-            task.cancel()
-            task.add_done_callback(lambda ended: ended.cancelled() or ended.exception())
+            _ignore_unread_error(task).cancel()
+
+
+def _ignore_unread_error(future: "asyncio.Future[T]") -> "asyncio.Future[T]":
+    future.add_done_callback(lambda ended: ended.cancelled() or ended.exception())
+    return future
 
 
 def in_thread(function: Callable[..., T], *arguments: Any) -> "asyncio.Future[T]":
-    """For calls that may block for good, as Ray's do when its head is gone."""
+    """For calls that may block for ever, as Ray's do when its head is gone. The result need not be awaited."""
     future: Future[T] = Future()
     future.set_running_or_notify_cancel()
 
@@ -35,7 +39,7 @@ def in_thread(function: Callable[..., T], *arguments: Any) -> "asyncio.Future[T]
             future.set_exception(error)
 
     threading.Thread(target=call, daemon=True).start()
-    return asyncio.wrap_future(future)
+    return _ignore_unread_error(asyncio.wrap_future(future))
 
 
 async def wait_for(event: asyncio.Event, seconds: float) -> None:
@@ -45,8 +49,8 @@ async def wait_for(event: asyncio.Event, seconds: float) -> None:
             await event.wait()
 
 
-class Silence:
-    """Seconds since a peer was last heard. Time for which this process itself stood still does not count."""
+class HeartbeatTimer:
+    """Seconds since a peer's last heartbeat. Time for which this process itself was suspended does not count."""
 
     LONGEST_TICK = 1.5
 
@@ -56,7 +60,7 @@ class Silence:
     def reset(self) -> None:
         self._seconds, self._read_at = 0.0, time.monotonic()
 
-    def read(self) -> float:
+    def elapsed(self) -> float:
         """Call at least once a second."""
         now = time.monotonic()
         self._seconds += min(now - self._read_at, self.LONGEST_TICK)
@@ -64,5 +68,5 @@ class Silence:
         return self._seconds
 
     async def exceeds(self, limit: Callable[[], float]) -> None:
-        while (left := limit() - self.read()) > 0:
+        while (left := limit() - self.elapsed()) > 0:
             await asyncio.sleep(min(left, 1.0))

@@ -1,4 +1,4 @@
-"""What every door calls. It refuses what it can before the first output, and holds each request until its last."""
+"""What every API calls. It validates a request before the first output, and holds its stream until the last."""
 
 from __future__ import annotations
 
@@ -14,10 +14,9 @@ from dataclasses import asdict
 from typing import TYPE_CHECKING, TypeVar
 
 import tandem
-from tandem.cluster.answer import Answer
-from tandem.cluster.engine_class import Traits
+from tandem.cluster.engine_class import EngineCapabilities
 from tandem.cluster.gateway.metrics import Metrics
-from tandem.cluster.gateway.stream import Stream, read_whole
+from tandem.cluster.gateway.stream import Stream
 from tandem.cluster.messages import State, WorkerView
 from tandem.cluster.settings import Settings
 from tandem.protos import inference_pb2 as pb
@@ -32,12 +31,12 @@ log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-# A request with more text than this, or with rules to compile, is prepared in a lane that plain ones never wait in.
+# A request with more text than this, or with constraints to compile, gets separate threads, so it delays no plain one.
 LIGHT_CHARS = 8192
 
 
 class Gateway:
-    """Lives on one event loop. It is made first and wired up later, so that the doors can answer probes meanwhile."""
+    """Runs on one event loop. It exists before `begin`, so that the APIs can answer probes during start-up."""
 
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
@@ -46,16 +45,16 @@ class Gateway:
         self._metrics = Metrics()
         key = settings.read_api_key()
         self._key_digest = key and hashlib.sha256(key.encode()).digest()
-        self._parts: tuple[Preprocessor, Traits, RouterLink] | None = None
+        self._parts: tuple[Preprocessor, EngineCapabilities, RouterLink] | None = None
         self._draining = False
         self._refusing = False
         self._streams: set[Stream] = set()
-        self._arriving = 0  # requests between the door and the router's queue
-        self._light_lane = ThreadPoolExecutor(2, "preprocessor")
-        self._heavy_lane = ThreadPoolExecutor(2, "heavy-preprocessor")
+        self._arriving = 0  # requests that an API has received and the router has not yet admitted
+        self._light_executor = ThreadPoolExecutor(2, "preprocessor")
+        self._heavy_executor = ThreadPoolExecutor(2, "heavy-preprocessor")
 
-    def begin(self, preprocessor: Preprocessor, traits: Traits, link: RouterLink) -> None:
-        self._parts = preprocessor, traits, link
+    def begin(self, preprocessor: Preprocessor, capabilities: EngineCapabilities, link: RouterLink) -> None:
+        self._parts = preprocessor, capabilities, link
         link.on_change = self.changed.set
         self.changed.set()
 
@@ -84,15 +83,15 @@ class Gateway:
         arrived = time.monotonic()
         with contextlib.ExitStack() as arrival:
             try:
-                preprocessor, traits, link = self._started()
-                traits.check(request)
+                preprocessor, capabilities, link = self._started()
+                capabilities.check(request)
                 if not has_arrived:
                     arrival.enter_context(self.arrival())
-                job = await self._off_loop(preprocessor.prepare, request)
+                job = await self._in_executor(preprocessor.prepare, request)
             except RequestError as error:
                 self.count_refusal(error, request.request_id)
                 raise
-            stream = Stream(job, link, self._metrics, self._closed, can_resume=traits.can_resume, arrived=arrived)
+            stream = Stream(job, link, self._metrics, self._closed, can_resume=capabilities.can_resume, arrived=arrived)
             self._streams.add(stream)
             try:
                 await stream.start()
@@ -101,31 +100,27 @@ class Gateway:
                 raise
             return stream
 
-    async def generate(self, request: Request) -> Answer:
-        with await self.open(request) as stream:
-            return await read_whole(stream, stream)
-
     async def tokenize(self, request: Request) -> tuple[int, ...]:
         with self.arrival():
-            return await self._off_loop(self.preprocessor.tokenize, request)
+            return await self._in_executor(self.preprocessor.tokenize, request)
 
     def processors(self) -> pb.ListProcessorsResponse:
-        preprocessor, traits, _ = self._started()
-        found = preprocessor.registry.describe() if "processors" in traits.honours else []
+        preprocessor, capabilities, _ = self._started()
+        found = preprocessor.registry.describe() if "processors" in capabilities.honours else []
         return pb.ListProcessorsResponse(processors=[pb.ProcessorInfo(**asdict(info)) for info in found])
 
     async def status(self) -> pb.GetStatusResponse:
-        preprocessor, traits, link = self._started()
+        preprocessor, capabilities, link = self._started()
         overview = await link.overview(self.settings.heartbeat_timeout)
         return pb.GetStatusResponse(
             model=self.model,
-            draft=self.settings.draft_source if "draft_tokens" in traits.honours else "none",
+            draft=self.settings.draft_source if "draft_tokens" in capabilities.honours else "none",
             max_context=preprocessor.max_context,
             queued_requests=overview.queued,
             workers=map(_worker_status, overview.workers),
             router_pid=overview.router_pid,
             version=tandem.__version__,
-            engine=traits.name,
+            engine=capabilities.name,
         )
 
     async def metrics(self) -> bytes:
@@ -139,7 +134,7 @@ class Gateway:
     def count_refusal(self, error: RequestError, request_id: str = "") -> None:
         """The message is not logged: it may quote the client's text."""
         self._metrics.requests[error.code] += 1
-        log.info("request %s refused: %s", _shown(request_id), error.code)
+        log.info("request %s refused: %s", _loggable(request_id), error.code)
 
     async def drain(self, delay: float) -> None:
         """Turn not ready, take requests for `delay` seconds more, and return when the last one has ended."""
@@ -159,18 +154,18 @@ class Gateway:
         for stream in list(self._streams):
             stream.fail(Unavailable(f"{reason}: ask again"))
 
-    def _started(self) -> tuple[Preprocessor, Traits, RouterLink]:
+    def _started(self) -> tuple[Preprocessor, EngineCapabilities, RouterLink]:
         if self._parts is None:
             raise Unavailable("the server is still starting: try again once it is ready")
         return self._parts
 
     @contextlib.contextmanager
     def arrival(self) -> Iterator[None]:
-        """A place among the requests that are being prepared: they are bounded, and a drain waits for them."""
-        plan = self._started()[2].plan
+        """Count a request while it is preprocessed: their number is bounded, and a drain waits for them."""
+        config = self._started()[2].config
         if self._refusing:
             raise Unavailable("this server is shutting down: ask another, or again later")
-        if self._arriving >= (most := plan.max_queue + plan.max_sequences * plan.placement.max_workers + 64):
+        if self._arriving >= (most := config.max_queue + config.max_sequences * config.placement.max_workers + 64):
             raise Overloaded(f"{most} requests are already waiting to be taken in: try again later")
         self._arriving += 1
         try:
@@ -178,11 +173,11 @@ class Gateway:
         finally:
             self._arriving -= 1
 
-    async def _off_loop(self, work: Callable[[Request], T], request: Request) -> T:
+    async def _in_executor(self, work: Callable[[Request], T], request: Request) -> T:
         size = len(request.prompt or "") + len(request.prediction) + sum(len(m.content) for m in request.messages)
         heavy = size > LIGHT_CHARS or request.processors or request.bad_words or request.constraint
-        lane = self._heavy_lane if heavy else self._light_lane
-        return await asyncio.get_running_loop().run_in_executor(lane, work, request)
+        executor = self._heavy_executor if heavy else self._light_executor
+        return await asyncio.get_running_loop().run_in_executor(executor, work, request)
 
     def _closed(self, stream: Stream) -> None:
         self._streams.discard(stream)
@@ -196,13 +191,13 @@ class Gateway:
         log.log(
             logging.WARNING if stream.code == "INTERNAL" else logging.INFO,
             "request %s %s in %.3f s: %d prompt tokens (%d cached), %d generated (%d accepted), %d migration(s)",
-            *(_shown(stream.request_id), stream.code, time.monotonic() - stream.arrived),
+            *(_loggable(stream.request_id), stream.code, time.monotonic() - stream.arrived),
             *(usage.prompt_tokens, usage.cached_tokens, usage.completion_tokens, usage.accepted_tokens),
             usage.migrations,
         )
 
 
-def _shown(request_id: str) -> str:
+def _loggable(request_id: str) -> str:
     """Whole, so that it can be searched for, and escaped, so that it cannot forge a line."""
     return repr(request_id) if len(request_id) <= 256 else quote(request_id)
 
@@ -217,5 +212,5 @@ def _worker_status(worker: WorkerView) -> pb.WorkerStatus:
         state=worker.state.value,
         detail=worker.detail,
         running_requests=worker.requests,
-        **worker.vitals._asdict(),
+        **worker.stats._asdict(),
     )

@@ -13,7 +13,7 @@ from tandem.workers.errors import RequestError
 from tandem.workers.limits import MAX_DRAFT_TOKENS
 from tandem.workers.protocol import Origin, Piece
 
-# Every series exists from the start: Prometheus sees no increase in a counter that is born at 1.
+# Every series exists from the start: Prometheus sees no increase in a counter that first appears at 1.
 CODES = ("OK", "CANCELLED", RequestError.code, *(kind.code for kind in RequestError.__subclasses__()))
 _FIRST_TOKEN = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 20, 40, 80, 160)
 _PER_TOKEN = (0.001, 0.0025, 0.005, 0.01, 0.02, 0.04, 0.06, 0.08, 0.1, 0.15, 0.25, 0.5, 1, 2.5, 5)
@@ -113,11 +113,11 @@ def _deployment(overview: Overview) -> Iterator[Metric]:
     info = GaugeMetricFamily("tandem_worker_info", "Where a worker runs.", labels=["worker", "host", "device"])
     running = GaugeMetricFamily("tandem_worker_requests", "Requests on a worker.", labels=["worker"])
     for worker in workers:
-        info.add_metric([worker.id, worker.identity.host, worker.vitals.device], 1)
+        info.add_metric([worker.id, worker.identity.host, worker.stats.device], 1)
         running.add_metric([worker.id], worker.requests)
     yield from (info, running)
     for kind, name, field, text in _WORKER_SERIES:
         family = kind(f"tandem_worker_{name}", text, labels=["worker"])
         for worker in workers:
-            family.add_metric([worker.id], getattr(worker.vitals, field))
+            family.add_metric([worker.id], getattr(worker.stats, field))
         yield family

@@ -1,4 +1,4 @@
-"""The router actor: it queues and places tickets, and relays outputs. It holds nothing that a gateway cannot resend."""
+"""The router actor: it queues and places attempts, and relays outputs. A gateway can resend all that it holds."""
 
 import asyncio
 import logging
@@ -8,11 +8,21 @@ from collections import deque
 from dataclasses import dataclass, field
 
 import tandem
-from tandem.cluster.messages import Cause, Mail, Note, Orders, Overview, Parcel, Plan, Returned, State
-from tandem.cluster.router.dispatch import Dispatcher, Seat, serving
-from tandem.cluster.router.supervisor import Pool
+from tandem.cluster.messages import (
+    Cause,
+    Commands,
+    DeploymentConfig,
+    LogLine,
+    OutputBatch,
+    Overview,
+    PollResult,
+    Returned,
+    State,
+)
+from tandem.cluster.router.dispatch import Dispatcher, WorkerState, serving
+from tandem.cluster.router.supervisor import Supervisor
 from tandem.cluster.router.worker_link import WorkerLink
-from tandem.cluster.tasks import Silence, wait_for
+from tandem.cluster.tasks import HeartbeatTimer, wait_for
 
 log = logging.getLogger(__name__)
 
@@ -20,150 +30,156 @@ TICK_SECONDS = 1.0
 
 
 @dataclass(slots=True)
-class _Mailbox:
-    """One gateway's session."""
+class _Session:
+    """One gateway's session: what its next poll will return."""
 
-    items: list[Parcel | Returned] = field(default_factory=list)
-    notes: deque[Note] = field(default_factory=lambda: deque(maxlen=200))
-    news: asyncio.Event = field(default_factory=asyncio.Event)
-    silence: Silence = field(default_factory=Silence)
+    items: list[OutputBatch | Returned] = field(default_factory=list)
+    logs: deque[LogLine] = field(default_factory=lambda: deque(maxlen=200))
+    changed: asyncio.Event = field(default_factory=asyncio.Event)
+    heartbeat: HeartbeatTimer = field(default_factory=HeartbeatTimer)
 
 
 class Router:
     """An async actor. `send` and `poll` return None for a session that it does not know."""
 
-    def __init__(self, plan: Plan) -> None:
-        self._plan = plan
-        self._pool = Pool(plan, self)
+    def __init__(self, config: DeploymentConfig) -> None:
+        self._config = config
+        self._supervisor = Supervisor(config, self)
         self._dispatcher = Dispatcher()
-        self._mailboxes: dict[str, _Mailbox] = {}
-        self._owners: dict[str, _Mailbox] = {}  # by ticket id, waiting or placed
-        self._seats: dict[str, Seat] = {}  # by ticket id, once placed
+        self._sessions: dict[str, _Session] = {}
+        self._owners: dict[str, _Session] = {}  # by attempt id, waiting or placed
+        self._placed: dict[str, WorkerState] = {}  # by attempt id, once placed
         self._serving = False
         self._last_served = time.monotonic()
-        self._supervisor: asyncio.Task[None] | None = None
+        self._supervision: asyncio.Task[None] | None = None
 
     async def start(self) -> str:
-        """Begin to keep workers, if it has not yet. Returns the release that runs here."""
-        if self._supervisor is None and tandem.__version__ == self._plan.version:
+        """Start supervising workers, unless it already does. Returns the release that runs here."""
+        if self._supervision is None and tandem.__version__ == self._config.version:
             self._last_served = time.monotonic()  # a standby may have waited for days
-            self._supervisor = asyncio.create_task(self._supervise())
+            self._supervision = asyncio.create_task(self._supervise())
         return tandem.__version__
 
-    async def attach(self, session: str) -> None:
-        self._mailboxes[session] = _Mailbox()
-        self._mailboxes[session].news.set()
+    async def attach(self, session_id: str) -> None:
+        self._sessions[session_id] = _Session()
+        self._sessions[session_id].changed.set()
 
     async def expect(self, registry: dict[str, str]) -> None:
         """The fingerprints of the processors that workers must have. None gets a request before this call."""
-        await self._pool.adopted.wait()
-        self._pool.registry = registry
-        for link in self._pool.links:
-            self._pool.judge(link)
-        self.advance()
+        await self._supervisor.adopted.wait()
+        self._supervisor.registry = registry
+        for link in self._supervisor.links:
+            self._supervisor.check_compatibility(link)
+        self.dispatch()
 
-    async def detach(self, session: str) -> None:
-        if mailbox := self._mailboxes.pop(session, None):
-            for ticket_id in [ticket_id for ticket_id, owner in self._owners.items() if owner is mailbox]:
-                self._cancel(ticket_id)
-            mailbox.news.set()
-            self.advance()
+    async def detach(self, session_id: str) -> None:
+        if session := self._sessions.pop(session_id, None):
+            for attempt_id in [attempt_id for attempt_id, owner in self._owners.items() if owner is session]:
+                self._cancel(attempt_id)
+            session.changed.set()
+            self.dispatch()
 
-    async def send(self, session: str, orders: Orders) -> list[str] | None:
-        """Returns the tickets that the queue has no room for."""
-        if (mailbox := self._mailboxes.get(session)) is None:
+    async def send(self, session_id: str, commands: Commands) -> list[str] | None:
+        """Returns the attempts that the queue has no room for."""
+        if (session := self._sessions.get(session_id)) is None:
             return None
         refused = []
-        for ticket_id, ticket in orders.items():
-            if ticket is None:
-                self._cancel(ticket_id)
+        for attempt_id, attempt in commands.items():
+            if attempt is None:
+                self._cancel(attempt_id)
                 continue
-            self._owners[ticket_id] = mailbox
-            self._dispatcher.add(ticket)
-            self.advance()
-            if len(self._dispatcher) > self._plan.max_queue and not ticket.resumed and ticket_id not in self._seats:
-                self._cancel(ticket_id)
-                refused.append(ticket_id)
-        self.advance()
+            self._owners[attempt_id] = session
+            self._dispatcher.add(attempt)
+            self.dispatch()
+            if (
+                len(self._dispatcher) > self._config.max_queue
+                and not attempt.resumed
+                and attempt_id not in self._placed
+            ):
+                self._cancel(attempt_id)
+                refused.append(attempt_id)
+        self.dispatch()
         return refused
 
-    async def poll(self, session: str) -> Mail | None:
-        if (mailbox := self._mailboxes.get(session)) is None:
+    async def poll(self, session_id: str) -> PollResult | None:
+        if (session := self._sessions.get(session_id)) is None:
             return None
-        mailbox.silence.reset()
-        await wait_for(mailbox.news, self._plan.poll_seconds)
-        mail = Mail(mailbox.items, self._serving, list(mailbox.notes))
-        mailbox.items = []
-        mailbox.notes.clear()
-        mailbox.news.clear()
-        return mail
+        session.heartbeat.reset()
+        await wait_for(session.changed, self._config.poll_seconds)
+        result = PollResult(session.items, self._serving, list(session.logs))
+        session.items = []
+        session.logs.clear()
+        session.changed.clear()
+        return result
 
     async def overview(self) -> Overview:
-        pool = self._pool
-        return Overview(os.getpid(), len(self._dispatcher), pool.views(), pool.lost, pool.start_failure)
+        supervisor = self._supervisor
+        return Overview(
+            os.getpid(), len(self._dispatcher), supervisor.views(), supervisor.lost, supervisor.start_failure
+        )
 
-    def deliver(self, link: WorkerLink, parcels: list[Parcel]) -> None:
-        for parcel in parcels:
-            if parcel.id in link.tickets:
-                self._post(parcel)
-                if parcel.last:
-                    link.release(parcel.id)
-                    del self._seats[parcel.id], self._owners[parcel.id]
+    def deliver(self, link: WorkerLink, batches: list[OutputBatch]) -> None:
+        for batch in batches:
+            if batch.id in link.attempts:
+                self._enqueue(batch)
+                if batch.last:
+                    link.release(batch.id)
+                    del self._placed[batch.id], self._owners[batch.id]
 
-    def recall(self, link: WorkerLink, cause: Cause, detail: str) -> None:
-        """Give a worker's tickets back to their gateways, behind every output that it has delivered."""
-        for ticket_id in list(link.tickets):
-            self._post(Returned(ticket_id, cause, detail))
-            self._cancel(ticket_id)
+    def return_attempts(self, link: WorkerLink, cause: Cause, detail: str) -> None:
+        """Return a worker's attempts to their gateways, after every output that it has delivered."""
+        for attempt_id in list(link.attempts):
+            self._enqueue(Returned(attempt_id, cause, detail))
+            self._cancel(attempt_id)
 
-    def note(self, level: int, text: str) -> None:
-        for mailbox in self._mailboxes.values():
-            mailbox.notes.append(Note(level, text))
-            mailbox.news.set()
+    def log(self, level: int, text: str) -> None:
+        for session in self._sessions.values():
+            session.logs.append(LogLine(level, text))
+            session.changed.set()
 
-    def advance(self) -> None:
-        """Start what can start, and tell the gateways if workers have come or gone."""
-        if not self._pool.roll_calls:
-            self._seats.update(self._dispatcher.dispatch(self._pool.links))
-        if self._serving != bool(serving(self._pool.links)):
+    def dispatch(self) -> None:
+        """Dispatch what can start now, and wake the gateways if `serving` has changed."""
+        if not self._supervisor.pings:
+            self._placed.update(self._dispatcher.dispatch(self._supervisor.links))
+        if self._serving != bool(serving(self._supervisor.links)):
             self._serving, self._last_served = not self._serving, time.monotonic()
-            for mailbox in self._mailboxes.values():
-                mailbox.news.set()
+            for session in self._sessions.values():
+                session.changed.set()
 
-    def _post(self, item: Parcel | Returned) -> None:
-        mailbox = self._owners[item.id]
-        mailbox.items.append(item)
-        mailbox.news.set()
+    def _enqueue(self, item: OutputBatch | Returned) -> None:
+        session = self._owners[item.id]
+        session.items.append(item)
+        session.changed.set()
 
-    def _cancel(self, ticket_id: str) -> None:
-        self._owners.pop(ticket_id, None)
-        self._dispatcher.discard(ticket_id)
-        if seat := self._seats.pop(ticket_id, None):
-            seat.release(ticket_id)
-            seat.courier.cancel(ticket_id)
+    def _cancel(self, attempt_id: str) -> None:
+        self._owners.pop(attempt_id, None)
+        self._dispatcher.discard(attempt_id)
+        if worker := self._placed.pop(attempt_id, None):
+            worker.release(attempt_id)
+            worker.outbox.cancel(attempt_id)
 
     async def _supervise(self) -> None:
         try:
-            await self._pool.adopt()
+            await self._supervisor.adopt()
             while True:
-                await self._pool.tend(sum(ticket.choices for ticket in self._dispatcher.waiting()))
-                for session, mailbox in list(self._mailboxes.items()):
-                    if mailbox.silence.read() > self._plan.heartbeat_timeout:
-                        await self.detach(session)
-                self._end_hopeless_waits()
+                await self._supervisor.reconcile(sum(attempt.choices for attempt in self._dispatcher.waiting()))
+                for session_id, session in list(self._sessions.items()):
+                    if session.heartbeat.elapsed() > self._config.heartbeat_timeout:
+                        await self.detach(session_id)
+                self._fail_queue_in_outage()
                 await asyncio.sleep(TICK_SECONDS)
         except Exception:
-            log.exception("the router cannot keep its workers")
+            log.exception("the router cannot supervise its workers")
             os._exit(1)  # a gateway starts another, which adopts them
 
-    def _end_hopeless_waits(self) -> None:
-        workers = self._pool.views()  # one that is only due is still a hope
+    def _fail_queue_in_outage(self) -> None:
+        workers = self._supervisor.views()  # includes workers that are yet to be started, which may be compatible
         if workers and all(worker.state == State.REFUSED for worker in workers):
             why = f"every worker is refused: {workers[0].detail}"
-        elif not self._serving and time.monotonic() - self._last_served > self._plan.outage_timeout:
-            why = f"no worker has been ready for {self._plan.outage_timeout:g} s"
+        elif not self._serving and time.monotonic() - self._last_served > self._config.outage_timeout:
+            why = f"no worker has been ready for {self._config.outage_timeout:g} s"
         else:
             return
-        for ticket in self._dispatcher.waiting():
-            self._post(Returned(ticket.id, Cause.OUTAGE, why))
-            self._cancel(ticket.id)
+        for attempt in self._dispatcher.waiting():
+            self._enqueue(Returned(attempt.id, Cause.OUTAGE, why))
+            self._cancel(attempt.id)

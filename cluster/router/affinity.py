@@ -1,10 +1,10 @@
-"""A guess at what each worker's prefix cache holds. A wrong guess costs a prefill, never a wrong token."""
+"""Prefix-aware routing: an estimate of each worker's prefix cache. An error costs a prefill, never a wrong token."""
 
 from collections import OrderedDict
 from collections.abc import Sequence
 
 BLOCK_TOKENS = 32
-REMEMBERED_BLOCKS = 16_384
+MAX_BLOCKS = 16_384
 
 
 def prefix_hashes(prompt: Sequence[int]) -> tuple[int, ...]:
@@ -15,17 +15,17 @@ def prefix_hashes(prompt: Sequence[int]) -> tuple[int, ...]:
     return tuple(hashes[1:])
 
 
-class Prefixes:
+class PrefixIndex:
     """The prompts that one worker was sent most recently."""
 
     def __init__(self) -> None:
         self._seen: OrderedDict[int, None] = OrderedDict()
 
-    def remember(self, hashes: Sequence[int]) -> None:
-        for block in reversed(hashes):  # so that a prompt is forgotten from its end, as a cache evicts it
+    def add(self, hashes: Sequence[int]) -> None:
+        for block in reversed(hashes):  # so that a prompt is evicted from its end, as in the real cache
             self._seen[block] = None
             self._seen.move_to_end(block)
-        while len(self._seen) > REMEMBERED_BLOCKS:
+        while len(self._seen) > MAX_BLOCKS:
             self._seen.popitem(last=False)
 
     def cached_tokens(self, hashes: Sequence[int]) -> int:

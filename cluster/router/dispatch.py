@@ -1,113 +1,117 @@
-"""Which ticket goes to which worker, and when. Plain Python: no Ray, no clock."""
+"""Which attempt goes to which worker, and when. Plain Python: no Ray, no clock."""
 
 from collections.abc import Iterable, Sequence
 from itertools import count
 from typing import TypeVar
 
-from tandem.cluster.messages import State, Ticket, Vitals
-from tandem.cluster.outbox import Courier
-from tandem.cluster.router.affinity import Prefixes
-from tandem.cluster.router.queue import Backlog
+from tandem.cluster.messages import Attempt, State, WorkerStats
+from tandem.cluster.outbox import Outbox
+from tandem.cluster.router.affinity import PrefixIndex
+from tandem.cluster.router.queue import RequestQueue
 
-# Sharing a worker with one more running choice is rated as dear as prefilling this many tokens.
+# Each choice that runs on a worker adds as much to its cost as prefilling this many tokens.
 TOKENS_PER_CHOICE = 128
 FULL_KV = 0.95
 
-_turns = count(1)
+_assignments = count(1)
 
 
-class Seat:
+class WorkerState:
     """One worker, as far as routing is concerned."""
 
     def __init__(self, worker_id: str, capacity: int) -> None:
         self.id = worker_id
         self.state = State.STARTING
-        self.in_doubt = False  # it has missed a roll call, and not been heard since
-        self.vitals = Vitals()
-        self.tickets: dict[str, Ticket] = {}
+        self.unresponsive = False  # it has missed a ping, and has not reported since
+        self.stats = WorkerStats()
+        self.attempts: dict[str, Attempt] = {}
         self.choices = 0
-        self.courier = Courier()
+        self.outbox = Outbox()
         self._capacity = capacity
-        self._prefixes = Prefixes()
-        self._last_turn = 0
+        self._prefixes = PrefixIndex()
+        self._last_assignment = 0
 
     @property
-    def on_trial(self) -> bool:
-        return len(self.tickets) == 1 and next(iter(self.tickets.values())).alone
+    def is_isolating(self) -> bool:
+        return len(self.attempts) == 1 and next(iter(self.attempts.values())).isolated
 
-    def has_room(self, ticket: Ticket) -> bool:
-        if not self.tickets:
+    def has_room(self, attempt: Attempt) -> bool:
+        if not self.attempts:
             return True
-        full = self.vitals.used_blocks > FULL_KV * self.vitals.total_blocks
-        return not (full or self.on_trial) and self.choices + ticket.choices <= self._capacity
+        full = self.stats.used_blocks > FULL_KV * self.stats.total_blocks
+        return not (full or self.is_isolating) and self.choices + attempt.choices <= self._capacity
 
-    def cost(self, ticket: Ticket) -> tuple[int, int]:
-        return self.choices * TOKENS_PER_CHOICE - self._prefixes.cached_tokens(ticket.prefixes), self._last_turn
+    def cost(self, attempt: Attempt) -> tuple[int, int]:
+        return self.choices * TOKENS_PER_CHOICE - self._prefixes.cached_tokens(attempt.prefixes), self._last_assignment
 
-    def assign(self, ticket: Ticket) -> None:
-        self.tickets[ticket.id] = ticket._replace(job=b"", prefixes=())
-        self.choices += ticket.choices
-        self._prefixes.remember(ticket.prefixes)
-        self._last_turn = next(_turns)
-        self.courier.submit(ticket)
+    def assign(self, attempt: Attempt) -> None:
+        self.attempts[attempt.id] = attempt._replace(job=b"", prefixes=())
+        self.choices += attempt.choices
+        self._prefixes.add(attempt.prefixes)
+        self._last_assignment = next(_assignments)
+        self.outbox.submit(attempt)
 
-    def release(self, ticket_id: str) -> None:
-        self.choices -= self.tickets.pop(ticket_id).choices
-
-
-AnySeat = TypeVar("AnySeat", bound=Seat)
+    def release(self, attempt_id: str) -> None:
+        self.choices -= self.attempts.pop(attempt_id).choices
 
 
-def serving(seats: Iterable[AnySeat]) -> list[AnySeat]:
+AnyWorker = TypeVar("AnyWorker", bound=WorkerState)
+
+
+def serving(workers: Iterable[AnyWorker]) -> list[AnyWorker]:
     """The workers that take requests. One that is draining does so only while there is no other."""
-    seats = list(seats)
-    ready = [seat for seat in seats if seat.state == State.READY]
-    return ready or [seat for seat in seats if seat.state == State.DRAINING]
+    workers = list(workers)
+    ready = [worker for worker in workers if worker.state == State.READY]
+    return ready or [worker for worker in workers if worker.state == State.DRAINING]
 
 
 class Dispatcher:
     def __init__(self) -> None:
-        self._backlog = Backlog()
-        self._suspects: dict[str, Ticket] = {}
+        self._queue = RequestQueue()
+        self._isolated: dict[str, Attempt] = {}
 
     def __len__(self) -> int:
-        return len(self._backlog) + len(self._suspects)
+        return len(self._queue) + len(self._isolated)
 
-    def waiting(self) -> list[Ticket]:
-        return [*self._suspects.values(), *self._backlog]
+    def waiting(self) -> list[Attempt]:
+        return [*self._isolated.values(), *self._queue]
 
-    def add(self, ticket: Ticket) -> None:
-        if ticket.alone:
-            self._suspects[ticket.id] = ticket
+    def add(self, attempt: Attempt) -> None:
+        if attempt.isolated:
+            self._isolated[attempt.id] = attempt
         else:
-            self._backlog.add(ticket)
+            self._queue.add(attempt)
 
-    def discard(self, ticket_id: str) -> None:
-        self._suspects.pop(ticket_id, None)
-        self._backlog.discard(ticket_id)
+    def discard(self, attempt_id: str) -> None:
+        self._isolated.pop(attempt_id, None)
+        self._queue.discard(attempt_id)
 
-    def dispatch(self, seats: Sequence[Seat]) -> list[tuple[str, Seat]]:
-        """Assign every ticket that can start now."""
-        placed: list[tuple[str, Seat]] = []
+    def dispatch(self, workers: Sequence[WorkerState]) -> list[tuple[str, WorkerState]]:
+        """Assign every attempt that can start now."""
+        placed: list[tuple[str, WorkerState]] = []
         if not len(self):
             return placed
-        open_seats = [seat for seat in serving(seats) if not seat.in_doubt]
-        # A trial may kill its worker, so at most half of the workers hold one.
-        trials = max(1, len(open_seats) // 2) - sum(seat.on_trial for seat in seats)
-        for ticket in list(self._suspects.values())[: max(0, trials)]:
-            seat = min((seat for seat in open_seats if not seat.on_trial), key=lambda seat: seat.choices, default=None)
-            if seat and not seat.tickets:
-                seat.assign(self._suspects.pop(ticket.id))
-                placed.append((ticket.id, seat))
-            elif seat:
-                open_seats.remove(seat)  # let it run dry: a worker that is starting may never come
-        while next_up := self._backlog.first():
-            with_room = [seat for seat in open_seats if seat.has_room(next_up)]
+        available = [worker for worker in serving(workers) if not worker.unresponsive]
+        # An isolated attempt may crash its worker, so at most half of the workers hold one.
+        slots = max(1, len(available) // 2) - sum(worker.is_isolating for worker in workers)
+        for attempt in list(self._isolated.values())[: max(0, slots)]:
+            worker = min(
+                (worker for worker in available if not worker.is_isolating),
+                key=lambda worker: worker.choices,
+                default=None,
+            )
+            if worker and not worker.attempts:
+                worker.assign(self._isolated.pop(attempt.id))
+                placed.append((attempt.id, worker))
+            elif worker:
+                available.remove(worker)  # give it no more until it is empty: a starting worker may never be ready
+        while first := self._queue.first():
+            with_room = [worker for worker in available if worker.has_room(first)]
             if not with_room:
                 break
-            costs = [seat.cost(next_up) for seat in with_room]
+            costs = [worker.cost(first) for worker in with_room]
             best = with_room[costs.index(min(costs))]
-            self._backlog.take(next_up)
-            best.assign(next_up)
-            placed.append((next_up.id, best))
+            self._queue.take(first)
+            best.assign(first)
+            placed.append((first.id, best))
         return placed

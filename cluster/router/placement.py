@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 import tandem
-from tandem.cluster.messages import Placement, Plan
+from tandem.cluster.messages import DeploymentConfig, Placement
 from tandem.cluster.settings import Settings
 from tandem.workers.errors import StartupError
 
@@ -14,20 +14,20 @@ def place(settings: Settings, nodes: list[Mapping[str, float]]) -> Placement:
     gpus = [int(node.get("GPU", 0)) for node in nodes]
     on_gpu = settings.device == "cuda" or (settings.device == "auto" and any(gpus))
     gpu_slots = sum(gpus) * int(1 / settings.worker_gpus + 1e-9)
-    fewest = settings.workers or (gpu_slots if private and on_gpu and not settings.max_workers else 1) or 1
-    most = settings.max_workers or fewest
-    if private and on_gpu and most > gpu_slots:
+    minimum = settings.workers or (gpu_slots if private and on_gpu and not settings.max_workers else 1) or 1
+    maximum = settings.max_workers or minimum
+    if private and on_gpu and maximum > gpu_slots:
         raise StartupError(
-            f"{most} worker(s) with {settings.worker_gpus:g} GPU each do not fit this machine's {sum(gpus)} GPU(s): "
+            f"{maximum} worker(s) with {settings.worker_gpus:g} GPU each do not fit this machine's {sum(gpus)} GPU(s): "
             "use fewer workers, a smaller worker_gpus, or device 'cpu'"
         )
-    threads = settings.threads or (1 if on_gpu and not private else _share(nodes, most))
+    threads = settings.threads or (1 if on_gpu and not private else _cores_per_worker(nodes, maximum))
     share: float | None = settings.memory_share
     if "memory_share" not in settings.model_fields_set:
-        share = settings.worker_gpus if on_gpu else 1 / most if private else None
+        share = settings.worker_gpus if on_gpu else 1 / maximum if private else None
     return Placement(
-        min_workers=fewest,
-        max_workers=most,
+        min_workers=minimum,
+        max_workers=maximum,
         cpus=0 if private else threads,  # nothing else runs on a private Ray, so there is nothing to reserve against
         gpus=settings.worker_gpus if on_gpu else 0,
         threads=threads,
@@ -36,15 +36,15 @@ def place(settings: Settings, nodes: list[Mapping[str, float]]) -> Placement:
     )
 
 
-def _share(nodes: list[Mapping[str, float]], workers: int) -> int:
+def _cores_per_worker(nodes: list[Mapping[str, float]], workers: int) -> int:
     """The most cores that each of that many workers can have, with none of them split over two machines."""
     cores = [int(node.get("CPU", 0)) for node in nodes]
     sizes = range(max(cores, default=0), 0, -1)
     return next((size for size in sizes if sum(count // size for count in cores) >= workers), 1)
 
 
-def make_plan(settings: Settings, placement: Placement, can_resume: bool) -> Plan:
-    return Plan(
+def make_config(settings: Settings, placement: Placement, can_resume: bool) -> DeploymentConfig:
+    return DeploymentConfig(
         version=tandem.__version__,
         engine=settings.engine,
         engine_config=settings.engine_config().model_dump(),

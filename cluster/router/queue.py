@@ -1,48 +1,49 @@
-"""The tickets that wait for a worker."""
+"""The attempts that wait for a worker."""
 
 from collections import OrderedDict
 from collections.abc import Iterator
 
-from tandem.cluster.messages import Ticket
+from tandem.cluster.messages import Attempt
 
 
-class Backlog:
-    """Resumed tickets go first. The rest wait in lanes by prompt length, and the lanes take turns.
+class RequestQueue:
+    """Resumed attempts go first. The rest wait in buckets by prompt length, which are served round-robin.
 
-    So a short prompt waits for at most one longer prompt per lane, and no long one starves either.
+    So a short prompt waits for at most one longer prompt per bucket, and no long one starves either.
     """
 
     def __init__(self) -> None:
-        self._resumed: OrderedDict[str, Ticket] = OrderedDict()
-        self._lanes: OrderedDict[int, OrderedDict[str, Ticket]] = OrderedDict()  # none is empty
-        self._lane_of: dict[str, int] = {}
+        self._resumed: OrderedDict[str, Attempt] = OrderedDict()
+        self._buckets: OrderedDict[int, OrderedDict[str, Attempt]] = OrderedDict()  # none is empty
+        self._bucket_of: dict[str, int] = {}
 
     def __len__(self) -> int:
-        return len(self._resumed) + len(self._lane_of)
+        return len(self._resumed) + len(self._bucket_of)
 
-    def __iter__(self) -> Iterator[Ticket]:
-        for lane in (self._resumed, *self._lanes.values()):
-            yield from lane.values()
+    def __iter__(self) -> Iterator[Attempt]:
+        for bucket in (self._resumed, *self._buckets.values()):
+            yield from bucket.values()
 
-    def add(self, ticket: Ticket) -> None:
-        if ticket.resumed:
-            self._resumed[ticket.id] = ticket
+    def add(self, attempt: Attempt) -> None:
+        if attempt.resumed:
+            self._resumed[attempt.id] = attempt
         else:
-            lane = self._lane_of[ticket.id] = ((ticket.prompt_tokens // 128).bit_length() + 1) // 2  # 128, 512, 2048...
-            self._lanes.setdefault(lane, OrderedDict())[ticket.id] = ticket
+            bucket = ((attempt.prompt_tokens // 128).bit_length() + 1) // 2  # under 128, 512, 2048...
+            self._bucket_of[attempt.id] = bucket
+            self._buckets.setdefault(bucket, OrderedDict())[attempt.id] = attempt
 
-    def first(self) -> Ticket | None:
+    def first(self) -> Attempt | None:
         return next(iter(self), None)
 
-    def take(self, ticket: Ticket) -> None:
-        """Remove the first ticket, and give the next lane its turn."""
-        if ticket.id in self._lane_of:
-            self._lanes.move_to_end(self._lane_of[ticket.id])
-        self.discard(ticket.id)
+    def take(self, attempt: Attempt) -> None:
+        """Remove the first attempt, and move its bucket to the back."""
+        if attempt.id in self._bucket_of:
+            self._buckets.move_to_end(self._bucket_of[attempt.id])
+        self.discard(attempt.id)
 
-    def discard(self, ticket_id: str) -> None:
-        self._resumed.pop(ticket_id, None)
-        if (lane := self._lane_of.pop(ticket_id, None)) is not None:
-            del self._lanes[lane][ticket_id]
-            if not self._lanes[lane]:
-                del self._lanes[lane]
+    def discard(self, attempt_id: str) -> None:
+        self._resumed.pop(attempt_id, None)
+        if (bucket := self._bucket_of.pop(attempt_id, None)) is not None:
+            del self._buckets[bucket][attempt_id]
+            if not self._buckets[bucket]:
+                del self._buckets[bucket]

@@ -2,31 +2,31 @@
 
 import math
 
-from tandem.cluster.messages import Plan
+from tandem.cluster.messages import DeploymentConfig
 
 SPARE_LOAD = 0.5  # a worker is spare if the others would be no fuller than this without it
 
 
 class Scaler:
-    def __init__(self, plan: Plan, workers: int = 0) -> None:
-        self._plan = plan
-        self.target = min(max(workers, plan.placement.min_workers), plan.placement.max_workers)
+    def __init__(self, config: DeploymentConfig, workers: int = 0) -> None:
+        self._config = config
+        self.target = min(max(workers, config.placement.min_workers), config.placement.max_workers)
         self._queued_since: float | None = None
         self._spare_since: float | None = None
 
     def update(self, now: float, running: int, queued: int, ready: int) -> int:
         """`running` and `queued` count choices, and `ready` counts workers."""
-        plan = self._plan
+        config = self._config
         # A queue that waits for a worker which is already starting does not ask for another, unless it would fill it.
-        needed = max(math.ceil((running + queued) / plan.max_sequences), ready + 1) if queued else 0
-        short = self.target < min(needed, plan.placement.max_workers)
-        room = SPARE_LOAD * plan.max_sequences * (self.target - 1)
-        spare = self.target > plan.placement.min_workers and running + queued <= room and not queued
+        needed = max(math.ceil((running + queued) / config.max_sequences), ready + 1) if queued else 0
+        short = self.target < min(needed, config.placement.max_workers)
+        room = SPARE_LOAD * config.max_sequences * (self.target - 1)
+        spare = self.target > config.placement.min_workers and running + queued <= room and not queued
         self._queued_since = _since(self._queued_since, short, now)
         self._spare_since = _since(self._spare_since, spare, now)
-        if self._queued_since is not None and now - self._queued_since >= plan.scale_up_after:
-            self.target, self._queued_since = min(needed, plan.placement.max_workers), None
-        elif self._spare_since is not None and now - self._spare_since >= plan.scale_down_after:
+        if self._queued_since is not None and now - self._queued_since >= config.scale_up_after:
+            self.target, self._queued_since = min(needed, config.placement.max_workers), None
+        elif self._spare_since is not None and now - self._spare_since >= config.scale_down_after:
             self.target -= 1
         return self.target
 

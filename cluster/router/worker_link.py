@@ -1,16 +1,17 @@
-"""The router's line to one worker: orders down, reports up, and the verdict that it is lost."""
+"""The router's connection to one worker: it sends commands, polls for reports, and detects the worker's loss."""
 
 import asyncio
 import math
 import uuid
-from typing import Any, NoReturn, Protocol
+from functools import partial
+from typing import Any, Protocol
 
-from ray.core.generated.gcs_pb2 import ActorTableData
 from ray.exceptions import ActorUnavailableError, RayError
 
-from tandem.cluster.messages import Identity, Plan, Report, State, WorkerView
-from tandem.cluster.router.dispatch import Seat
-from tandem.cluster.tasks import Silence, race
+from tandem.cluster.messages import DeploymentConfig, Identity, Report, State, WorkerView
+from tandem.cluster.router.dispatch import WorkerState
+from tandem.cluster.runtime import ray_internals
+from tandem.cluster.tasks import HeartbeatTimer, race
 
 
 class Superseded(Exception):
@@ -20,74 +21,72 @@ class Superseded(Exception):
 class Listener(Protocol):
     def on_report(self, link: "WorkerLink", report: Report) -> None: ...
 
-    def on_break(self, link: "WorkerLink", reason: str) -> None:
-        """The session is over: nothing more comes for the tickets that it held."""
+    def on_disconnect(self, link: "WorkerLink", reason: str) -> None:
+        """The session is over: nothing more comes for the attempts that it held."""
 
 
-class WorkerLink(Seat):
-    def __init__(self, worker_id: str, actor: Any, plan: Plan, adopted: bool = False) -> None:
-        super().__init__(worker_id, plan.max_sequences)
+class WorkerLink(WorkerState):
+    def __init__(self, worker_id: str, actor: Any, config: DeploymentConfig, adopted: bool = False) -> None:
+        super().__init__(worker_id, config.max_sequences)
         self.actor = actor
         self.adopted = adopted
         self.has_reported = False
         self.has_served = False
-        self.judged_at = 0.0
-        self.faulted = False  # it has said itself what is wrong
+        self.checked_at = 0.0
+        self.faulted = False  # it has reported a fault of its own
         self.identity = Identity()
         self.registry: dict[str, str] | None = None  # known once its engine is up
-        wanted = {"GPU": plan.placement.gpus, "CPU": plan.placement.cpus}
+        wanted = {"GPU": config.placement.gpus, "CPU": config.placement.cpus}
         room = " and ".join(f"{amount:g} {name}" for name, amount in wanted.items() if amount)
         self.detail = f"waiting for a node with {room} free" if room else "waiting for its process"
-        self._plan = plan
-        self._silence = Silence()
+        self._config = config
+        self._heartbeat = HeartbeatTimer()
 
     def view(self) -> WorkerView:
-        return WorkerView(self.id, self.identity, self.state, self.detail, len(self.tickets), self.vitals)
+        return WorkerView(self.id, self.identity, self.state, self.detail, len(self.attempts), self.stats)
 
     async def run(self, listener: Listener) -> str:
-        """Talk to the worker until it is of no more use, and say why."""
-        reason = await race(self._talk(listener), self._silence.exceeds(self._patience))
-        return reason or f"it has been silent for {self._patience():g} s"
+        """Run until the worker must be replaced, and return the reason."""
+        reason = await race(self._run_sessions(listener), self._heartbeat.exceeds(self._timeout))
+        return reason or f"it has been silent for {self._timeout():g} s"
 
-    async def call(self, seconds: float) -> None:
-        """Ask for a sign of life. A worker that gives none in time is in doubt until its next report."""
+    async def ping(self, seconds: float) -> None:
+        """A worker that does not answer in time counts as unresponsive until its next report."""
         try:
             async with asyncio.timeout(seconds):
-                await self.actor.__ray_ready__.remote()
+                await ray_internals.ping(self.actor)
         except (TimeoutError, RayError):
-            self.in_doubt = True
+            self.unresponsive = True
 
-    def _patience(self) -> float:
-        if not self.identity.pid and self.actor._get_local_state() != ActorTableData.ALIVE:
-            self._silence.reset()
+    def _timeout(self) -> float:
+        if not self.identity.pid and not ray_internals.is_alive(self.actor):
+            self._heartbeat.reset()
             return math.inf  # Ray has yet to find it a node, which is what makes the autoscaler add one
         loading = self.registry is None and not self.has_served and (self.identity.pid or not self.adopted)
-        return max(self._plan.heartbeat_timeout, self._plan.step_timeout if loading else 0)
+        return max(self._config.heartbeat_timeout, self._config.step_timeout if loading else 0)
 
-    async def _talk(self, listener: Listener) -> str:
+    async def _run_sessions(self, listener: Listener) -> str:
         while True:
             session = uuid.uuid4().hex
             try:
                 self.identity = await self.actor.attach.remote(session)
                 if self.state == State.STARTING:
                     self.detail = "loading"
-                return str(await race(self._listen(session, listener), self._send(session)))
-            except ActorUnavailableError:  # dead, or just out of reach: the next call will tell
-                listener.on_break(self, "its process ended or cannot be reached")
+                sending = self.outbox.run(partial(self.actor.send.remote, session))
+                return str(await race(self._poll(session, listener), sending))
+            except ActorUnavailableError:  # dead or only unreachable: the next call shows which
+                listener.on_disconnect(self, "its process ended or cannot be reached")
                 await asyncio.sleep(0.2)
             except RayError as error:
                 return _cause(error)
 
-    async def _send(self, session: str) -> NoReturn:
-        await self.courier.run(lambda orders: self.actor.send.remote(session, orders))
-
-    async def _listen(self, session: str, listener: Listener) -> str:
+    async def _poll(self, session: str, listener: Listener) -> str:
         while True:
             report: Report | None = await self.actor.poll.remote(session)
             if report is None:
                 raise Superseded
-            self._silence.reset()
-            self.has_reported, self.in_doubt, self.vitals = True, False, report.vitals
+            self._heartbeat.reset()
+            self.has_reported, self.unresponsive, self.stats = True, False, report.stats
             if report.registry is not None:
                 self.registry = report.registry
             listener.on_report(self, report)

@@ -1,8 +1,9 @@
-"""One deployment's footprint in Ray: a namespace of detached actors, and the terms that its gateways agree on.
+"""One deployment in Ray: a namespace of detached actors, and records of what all its gateways must agree on.
 
-The terms are JSON in Ray's own store, so that any release can read them and stop the actors. Every call here blocks.
+The records are JSON in Ray's key-value store, so that any release can read them and stop the actors. Every call blocks.
 """
 
+import contextlib
 import json
 import logging
 import socket
@@ -10,28 +11,26 @@ import time
 from typing import Any
 
 import ray
-from ray.experimental import internal_kv
 
+from tandem.cluster.runtime.ray_internals import kv_delete, kv_get, kv_put, redirect_messages
 from tandem.workers.errors import StartupError, quote
 
 log = logging.getLogger(__name__)
 
 ROUTER_PREFIX = "router-"
 WORKER_PREFIX = "worker-"
-HEAD_NODE = "node:__internal_head__"
-_SUBJECTS = ("settings", "placement", "processors")
+_RECORDS = ("settings", "placement", "processors")
 
 
 class Deployment:
     def __init__(self, name: str) -> None:
         self.name = name
         self.namespace = f"tandem-{name}"
-        self.founded_here = False
+        self.created_here = False
         self._agreed: dict[str, dict[str, Any]] = {}
 
     def connect(self, address: str) -> None:
-        # Ray prints a paragraph for each process that dies. The router says the same in a line.
-        ray._private.worker.print_to_stdstream = lambda data, ignore_prefix: log.debug("Ray: %s", *data["lines"][:1])
+        redirect_messages(log)
         try:
             if address != "auto":  # Ray would keep trying for minutes
                 host, _, port = address.rpartition(":")
@@ -47,62 +46,64 @@ class Deployment:
         ray.shutdown()
 
     def join(self, settings: dict[str, Any]) -> None:
-        """Found the deployment, or join it if it has the same settings."""
+        """Create the deployment, or join it if it has the same settings."""
         if self._read("settings") not in (None, settings) and not ray.util.list_named_actors():
-            self._forget()  # terms that have outlived their actors bind no one
-        self.founded_here = self._read("settings") is None
-        self.agree("settings", settings)
+            self._delete_records()  # with no actors left, the records are stale
+        self.created_here = self._read("settings") is None
+        self.require_same("settings", settings)
 
-    def settle(self, subject: str, proposal: dict[str, Any]) -> dict[str, Any]:
-        """The first proposal that any gateway made."""
-        internal_kv._internal_kv_put(subject, json.dumps(proposal), overwrite=False, namespace=self.namespace)
-        settled = self._read(subject)
-        return proposal if settled is None else settled
+    def setdefault(self, kind: str, value: dict[str, Any]) -> dict[str, Any]:
+        """Store `value` unless the record exists, and return what the record holds."""
+        kv_put(kind, json.dumps(value), overwrite=False, namespace=self.namespace)
+        stored = self._read(kind)
+        return value if stored is None else stored
 
-    def agree(self, subject: str, ours: dict[str, Any]) -> None:
-        theirs = self.settle(subject, ours)
+    def require_same(self, kind: str, ours: dict[str, Any]) -> None:
+        theirs = self.setdefault(kind, ours)
         if theirs != ours:
             raise StartupError(
-                f"deployment {self.name!r} is running with other {subject} ({differences(ours, theirs)}): "
+                f"deployment {self.name!r} is running with other {kind} ({differences(ours, theirs)}): "
                 "match them, take it down with `tandem stop`, or choose another --name"
             )
-        self._agreed[subject] = ours
+        self._agreed[kind] = ours
 
-    def stands(self) -> bool:
+    def is_current(self) -> bool:
         """Whether the deployment that this process joined has been neither stopped nor replaced."""
-        return all(self._read(subject) == terms for subject, terms in self._agreed.items())
+        return all(self._read(kind) == record for kind, record in self._agreed.items())
 
     def stop(self) -> int:
-        """End every actor, and say how many there were. With the terms gone, no gateway makes them anew."""
-        self._forget()
+        """End every actor, and say how many there were. With the records gone, no gateway starts them again."""
+        self._delete_records()
         stopped: set[str] = set()
-        while names := ray.util.list_named_actors():
-            for name in sorted(names, key=lambda name: not name.startswith(ROUTER_PREFIX)):
-                if actor := find_actor(name):
-                    ray.kill(actor)
-            stopped.update(names)
+        while actors := find_actors():
+            for name in sorted(actors, key=lambda name: not name.startswith(ROUTER_PREFIX)):
+                if actors[name]:
+                    ray.kill(actors[name])
+            stopped.update(actors)
             time.sleep(0.2)
         return len(stopped)
 
-    def _forget(self) -> None:
-        for subject in _SUBJECTS:
-            internal_kv._internal_kv_del(subject, namespace=self.namespace)
+    def _delete_records(self) -> None:
+        for kind in _RECORDS:
+            kv_delete(kind, namespace=self.namespace)
 
-    def _read(self, subject: str) -> dict[str, Any] | None:
-        stored = internal_kv._internal_kv_get(subject, namespace=self.namespace)
+    def _read(self, kind: str) -> dict[str, Any] | None:
+        stored = kv_get(kind, namespace=self.namespace)
         return None if stored is None else dict(json.loads(stored))
 
 
-def find_actor(name: str) -> Any | None:
-    try:
-        return ray.get_actor(name)
-    except ValueError:
-        return None
+def find_actors(prefix: str = "") -> dict[str, Any]:
+    """The actors by name, with None for one that has ended since Ray listed it."""
+    actors = dict.fromkeys(name for name in ray.util.list_named_actors() if name.startswith(prefix))
+    for name in actors:
+        with contextlib.suppress(ValueError):
+            actors[name] = ray.get_actor(name)
+    return actors
 
 
 def differences(here: dict[str, Any], there: dict[str, Any]) -> str:
-    def show(terms: dict[str, Any], key: str) -> str:
-        return quote(terms[key]) if key in terms else "missing"
+    def show(record: dict[str, Any], key: str) -> str:
+        return quote(record[key]) if key in record else "missing"
 
     keys = [key for key in sorted(here.keys() | there.keys()) if here.get(key, ...) != there.get(key, ...)]
     return "; ".join(f"{key} is {show(here, key)} here and {show(there, key)} in the deployment" for key in keys[:5])

@@ -1,7 +1,7 @@
-"""A Ray of one's own, which listens on loopback and talks to no one.
+"""A Ray for one server, which listens on loopback and connects to no other host.
 
-A keeper process holds it, in a process group of its own. So a Ctrl-C does not reach Ray while streams are finishing,
-Ray never forks the server, and however the server ends, the keeper sees its pipe close and leaves nothing behind.
+A watchdog process starts it, in its own process group. So a Ctrl-C does not reach Ray while streams are finishing, Ray
+never forks the server, and however the server ends, the watchdog sees its pipe close and removes Ray and its files.
 """
 
 import contextlib
@@ -23,8 +23,8 @@ import psutil
 from tandem.workers.errors import StartupError
 
 _USERS_HOME = "_TANDEM_USERS_HOME"
-_ATTEMPTS = 3
-_LONGEST_TEMP_DIR = 24  # Ray's socket files lie some 80 characters deeper, and such a path may have 107
+_TRIES = 3
+_MAX_TEMP_DIR = 24  # Ray's socket files lie some 80 characters deeper, and such a path may have 107
 
 _PRIVATE = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # loopback only, on Linux too
@@ -32,7 +32,7 @@ _PRIVATE = {
     "RAY_AUTH_MODE": "token",  # other users of this machine can reach loopback too
 }
 
-# Each of these is a timer that takes a core from the engine. One node with a few actors needs none of them to be quick.
+# Each of these is a timer that takes CPU from the engine. One node with a few actors needs none of them often.
 _QUIET = {
     "RAY_enable_metrics_collection": "0",
     "RAY_enable_timeline": "0",
@@ -48,7 +48,7 @@ _QUIET = {
     "SCAN_EVENT_DIR_INTERVAL_SECONDS": "3600",
     "RAY_enable_pipe_based_agent_to_parent_health_check": "1",
     "RAY_memory_monitor_refresh_ms": "0",
-    "RAY_health_check_failure_threshold": "1000000",  # a node cannot lose the network to itself, only be busy
+    "RAY_health_check_failure_threshold": "1000000",  # a single node that misses a check is only busy
 }
 
 
@@ -57,9 +57,7 @@ class PrivateRay:
 
     def __init__(self, **resources: Any) -> None:
         parent = tempfile.gettempdir()
-        self.folder = Path(
-            tempfile.mkdtemp(prefix="tandem-", dir=parent if len(parent) <= _LONGEST_TEMP_DIR else "/tmp")
-        )
+        self.folder = Path(tempfile.mkdtemp(prefix="tandem-", dir=parent if len(parent) <= _MAX_TEMP_DIR else "/tmp"))
         # Ray asks the clouds' metadata addresses who its provider is, unless its HOME has this file.
         (self.folder / "ray_bootstrap_config.yaml").write_text("{}\n")
         quiet = {name: os.environ.get(name, value) for name, value in _QUIET.items()}
@@ -71,9 +69,9 @@ class PrivateRay:
             "PYTHONPATH": os.pathsep.join(filter(None, sys.path)),  # under another HOME, user site-packages are lost
             "RAY_worker_niceness": str(os.nice(0)),
         }
-        with (self.folder / "keeper.log").open("wb") as log:
-            self._keeper = subprocess.Popen(
-                [sys.executable, "-P", "-m", __name__, str(self.folder), json.dumps(resources), str(_ATTEMPTS)],
+        with (self.folder / "watchdog.log").open("wb") as log:
+            self._watchdog = subprocess.Popen(
+                [sys.executable, "-P", "-m", __name__, str(self.folder), json.dumps(resources), str(_TRIES)],
                 env=inherited | self.environment | own,
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
@@ -83,21 +81,21 @@ class PrivateRay:
 
     def address(self) -> str:
         """Wait until Ray is up."""
-        assert self._keeper.stdout
-        started = json.loads(self._keeper.stdout.readline() or '{"error": "its process ended"}')
+        assert self._watchdog.stdout
+        started = json.loads(self._watchdog.stdout.readline() or '{"error": "its process ended"}')
         if "error" in started:
             raise StartupError(f"Ray did not start: {started['error']}")
         return str(started["address"])
 
     def stop(self) -> None:
         """Return once every process has ended."""
-        assert self._keeper.stdin
-        self._keeper.stdin.close()
+        assert self._watchdog.stdin
+        self._watchdog.stdin.close()
         try:
-            self._keeper.wait(60)
+            self._watchdog.wait(60)
         except subprocess.TimeoutExpired:
-            os.killpg(self._keeper.pid, signal.SIGKILL)
-            self._keeper.wait()
+            os.killpg(self._watchdog.pid, signal.SIGKILL)
+            self._watchdog.wait()
         shutil.rmtree(self.folder, ignore_errors=True)
 
 
@@ -107,18 +105,20 @@ def restore_home() -> None:
         os.environ["HOME"] = home
 
 
-def _keep(folder: str, resources: dict[str, Any], attempts: int) -> None:
+def _run_watchdog(folder: str, resources: dict[str, Any], tries: int) -> None:
     answer = os.dup(1)
     os.dup2(2, 1)
     watcher = threading.Thread(target=_end_with_server, args=(folder,))
     watcher.start()
     try:
-        started = {"address": _start(folder, resources)}
+        from tandem.cluster.runtime.ray_internals import start_local  # here, so that the server does not import Ray
+
+        started = {"address": start_local(folder, resources)}
     except Exception as error:
-        if attempts > 1 and "timed out" in str(error).lower():  # a busy machine can exceed Ray's fixed limits
+        if tries > 1 and "timed out" in str(error).lower():  # a busy machine can exceed Ray's fixed limits
             _kill_descendants()
             os.dup2(answer, 1)
-            os.execv(sys.executable, [*sys.orig_argv[:-1], str(attempts - 1)])
+            os.execv(sys.executable, [*sys.orig_argv[:-1], str(tries - 1)])
         started = {"error": " ".join(str(error).split())[:300]}
     with contextlib.suppress(BrokenPipeError):
         os.write(answer, f"{json.dumps(started)}\n".encode())
@@ -126,7 +126,7 @@ def _keep(folder: str, resources: dict[str, Any], attempts: int) -> None:
 
 
 def _end_with_server(folder: str) -> None:
-    """Ray's processes hold nothing that is worth saving, and a frozen one would never end if it were asked to."""
+    """Kills Ray's processes outright: they hold no state to save, and a frozen one would ignore SIGTERM."""
     os.read(0, 1)
     _kill_descendants()
     shutil.rmtree(folder, ignore_errors=True)
@@ -141,29 +141,11 @@ def _kill_descendants() -> None:
         except psutil.Error:
             return False
 
-    deadline, doomed = time.monotonic() + 30, psutil.Process().children(recursive=True)
-    while (doomed := list(filter(running, doomed))) and time.monotonic() < deadline:
+    deadline, remaining = time.monotonic() + 30, psutil.Process().children(recursive=True)
+    while (remaining := list(filter(running, remaining))) and time.monotonic() < deadline:
         time.sleep(0.02)
-        doomed = list({*doomed, *psutil.Process().children(recursive=True)})
-
-
-def _start(folder: str, resources: dict[str, Any]) -> str:
-    import ray
-
-    # `ray.init` has no switch for the autoscaler, the log relay or the usage reporter. Each is a Python process that
-    # delays the start by a second and then polls for ever.
-    for unneeded in ("start_monitor", "start_log_monitor", "start_api_server"):
-        setattr(ray._private.node.Node, unneeded, lambda *_, **__: None)
-    context = ray.init(
-        address="local",
-        include_dashboard=False,
-        log_to_driver=False,
-        object_store_memory=256 * 2**20,
-        _temp_dir=folder,
-        **resources,
-    )
-    return str(context.address_info["gcs_address"])
+        remaining = list({*remaining, *psutil.Process().children(recursive=True)})
 
 
 if __name__ == "__main__":
-    _keep(sys.argv[1], json.loads(sys.argv[2]), int(sys.argv[3]))
+    _run_watchdog(sys.argv[1], json.loads(sys.argv[2]), int(sys.argv[3]))

@@ -1,4 +1,4 @@
-"""`tandem serve`: open the doors, bring the deployment up, and take down in order whatever was started."""
+"""`tandem serve`: start the APIs and the deployment, and stop in order whatever was started."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from collections.abc import Awaitable
 from typing import TYPE_CHECKING
 
 from tandem.cluster.api.ports import Tls, join_host, listen
-from tandem.cluster.engine_class import Traits
+from tandem.cluster.engine_class import EngineCapabilities
 from tandem.cluster.runtime.private_ray import PrivateRay
 from tandem.cluster.server import startup
 from tandem.cluster.settings import Settings
@@ -86,49 +86,49 @@ class _Server:
         except TandemError as error:
             reason = str(error)
             if isinstance(error, StartupError):
-                await self._undo_founding()
+                await self._remove_failed_deployment()
             raise
         finally:
             self._gateway.abandon(reason)
             await asyncio.gather(self._grpc.stop(LAST_WRITES_SECONDS), self._http.stop(LAST_WRITES_SECONDS))
             health.cancel()
             if self._link:
-                await self._link.leave()
+                await self._link.detach()
             if self._deployment:
                 await asyncio.wait([in_thread(self._deployment.disconnect)], timeout=5)
 
     async def _work(self) -> None:
         settings = self._settings
-        traits = await in_thread(Traits.of, settings.engine)
-        log.info(
-            "loading %s, on %s", settings.model, f"Ray at {settings.address}" if settings.address else "a private Ray"
-        )
+        capabilities = await in_thread(EngineCapabilities.of, settings.engine)
+        where = f"Ray at {settings.address}" if settings.address else "a private Ray"
+        log.info("loading %s, on %s", settings.model, where)
         from tandem.cluster.gateway.router_link import RouterLink, Stopped
 
         downloaded = await in_thread(startup.download, settings)
         preprocessor = in_thread(lambda: downloaded or startup.load_preprocessor(settings))
-        preprocessor.add_done_callback(
-            lambda done: done.cancelled() or done.exception()
-        )  # another fault may come first
         self._deployment = await in_thread(startup.connect, settings, self._private)
-        plan = await in_thread(startup.agree_on_plan, settings, self._deployment, traits.can_resume)
-        self._link = RouterLink(self._deployment, plan)
+        config = await in_thread(startup.agree_on_config, settings, self._deployment, capabilities.can_resume)
+        self._link = RouterLink(self._deployment, config)
         try:
-            await race(self._link.run(), self._come_up(self._deployment, self._link, traits, preprocessor))
+            await race(self._link.run(), self._start_serving(self._deployment, self._link, capabilities, preprocessor))
         except Stopped as stopped:
             log.info("%s", stopped)
 
-    async def _come_up(
-        self, deployment: Deployment, link: RouterLink, traits: Traits, loading: Awaitable[Preprocessor]
+    async def _start_serving(
+        self,
+        deployment: Deployment,
+        link: RouterLink,
+        capabilities: EngineCapabilities,
+        loading: Awaitable[Preprocessor],
     ) -> None:
         settings = self._settings
         preprocessor = await loading
-        await in_thread(deployment.agree, "processors", preprocessor.registry.fingerprints())
+        await in_thread(deployment.require_same, "processors", preprocessor.registry.fingerprints())
         link.expect(preprocessor.registry.fingerprints())
-        self._gateway.begin(preprocessor, traits, link)
+        self._gateway.begin(preprocessor, capabilities, link)
         sys.setswitchinterval(0.001)  # a busy loop must not keep the threads of gRPC, Ray and the preprocessor waiting
         gc.freeze()  # what was imported is never garbage, and walking it would stall every stream
-        await startup.await_workers(settings, link, deployment.founded_here)
+        await startup.await_workers(settings, link, deployment.created_here)
         self._ready = True
         grpc_address = join_host(settings.host, self._grpc.port)
         print(f"Tandem is ready: gRPC {grpc_address}, HTTP {self._http_url}, model {settings.model}", flush=True)
@@ -140,8 +140,8 @@ class _Server:
         delay = self._settings.drain_delay if number == signal.SIGTERM and self._ready else 0
         await race(self._gateway.drain(delay), asyncio.sleep(delay + self._settings.drain_timeout), self._signals.get())
 
-    async def _undo_founding(self) -> None:
-        """A deployment that never worked must not stand in the way of one with the fault put right."""
+    async def _remove_failed_deployment(self) -> None:
+        """Remove a deployment that never worked, so that it does not block a restart with corrected settings."""
         works = self._ready or (self._link and self._link.serving)
-        if self._settings.address and self._deployment and self._deployment.founded_here and not works:
+        if self._settings.address and self._deployment and self._deployment.created_here and not works:
             await asyncio.wait([in_thread(self._deployment.stop)], timeout=30)

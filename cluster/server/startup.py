@@ -1,4 +1,4 @@
-"""From settings to a gateway that can answer. Ray, the tokenizer and the workers' models all load side by side."""
+"""From settings to a gateway that can answer. Ray, the tokenizer and the workers' models all load concurrently."""
 
 from __future__ import annotations
 
@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING
 
 import tandem
 from tandem.cluster.engine_class import DEFAULT_ENGINE
-from tandem.cluster.messages import Overview, Placement, Plan, State
-from tandem.cluster.router.placement import make_plan, place
+from tandem.cluster.messages import DeploymentConfig, Overview, Placement, State
+from tandem.cluster.router.placement import make_config, place
 from tandem.cluster.settings import Settings
 from tandem.workers.checkpoint.hub import WEIGHT_FILES, fetch
 from tandem.workers.errors import StartupError, Unavailable
@@ -35,7 +35,7 @@ def load_preprocessor(settings: Settings) -> Preprocessor:
 
 
 def download(settings: Settings) -> Preprocessor | None:
-    """Fetch the weights that workers on this machine would fetch unseen. Returns the preprocessor, if it was loaded."""
+    """Download the weights here, where progress shows, not in a worker. Returns the preprocessor, if it was loaded."""
     if settings.address or settings.engine != DEFAULT_ENGINE:
         return None
     models = filter(None, [settings.model, settings.draft_model])
@@ -57,8 +57,8 @@ def connect(settings: Settings, private: PrivateRay | None) -> Deployment:
     return deployment
 
 
-def agree_on_plan(settings: Settings, deployment: Deployment, can_resume: bool) -> Plan:
-    """Placement depends on the cluster as it was when the deployment was founded, so it is settled once."""
+def agree_on_config(settings: Settings, deployment: Deployment, can_resume: bool) -> DeploymentConfig:
+    """Placement depends on the cluster as it was when the deployment was created, so only the first gateway chooses it."""
     import ray
 
     nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
@@ -66,18 +66,18 @@ def agree_on_plan(settings: Settings, deployment: Deployment, can_resume: bool) 
         nodes = [nodes[0] | {"CPU": usable_cores()}]
     placement = place(settings, nodes)
     deployment.join({"version": tandem.__version__} | settings.shared())
-    placement = Placement(**deployment.settle("placement", asdict(placement)))
+    placement = Placement(**deployment.setdefault("placement", asdict(placement)))
     if not settings.address and placement.threads * placement.max_workers > usable_cores():
         log.warning(
             "%d worker(s) of %d thread(s) share %d core(s), which slows each of them",
             *(placement.max_workers, placement.threads, usable_cores()),
         )
-    return make_plan(settings, placement, can_resume)
+    return make_config(settings, placement, can_resume)
 
 
-async def await_workers(settings: Settings, link: RouterLink, founded_here: bool) -> None:
+async def await_workers(settings: Settings, link: RouterLink, created_here: bool) -> None:
     """On a private Ray, wait for all the workers. A cluster may be slow to give them all, so one is enough."""
-    wanted = 1 if settings.address else link.plan.placement.min_workers
+    wanted = 1 if settings.address else link.config.placement.min_workers
     began = last_shown = time.monotonic()
     while True:
         try:
@@ -86,20 +86,15 @@ async def await_workers(settings: Settings, link: RouterLink, founded_here: bool
             overview = Overview()
         if link.serving and sum(worker.state in (State.READY, State.DRAINING) for worker in overview.workers) >= wanted:
             return
-        if overview.start_failure and (not settings.address or (founded_here and not _has_hope(overview))):
+        # One bad node is no reason to exit while a worker on another is loading or has loaded.
+        loading = any(worker.identity.pid and worker.state != State.REFUSED for worker in overview.workers)
+        if overview.start_failure and (not settings.address or (created_here and not loading)):
             raise StartupError(overview.start_failure)
         refused = [worker for worker in overview.workers if worker.state == State.REFUSED]
         if refused and not settings.address:
             raise StartupError(f"a worker cannot be used: {refused[0].detail}")
         if time.monotonic() - last_shown >= PROGRESS_SECONDS:
             last_shown = time.monotonic()
-            states = sorted({worker.detail for worker in overview.workers if worker.detail}) or [
-                "waiting for the router"
-            ]
-            log.info("starting, %.0f s so far: %s", last_shown - began, "; ".join(states))
+            details = "; ".join(sorted({worker.detail for worker in overview.workers if worker.detail}))
+            log.info("starting, %.0f s so far: %s", last_shown - began, details or "waiting for the router")
         await asyncio.sleep(0.2)
-
-
-def _has_hope(overview: Overview) -> bool:
-    """Some worker is loading or has loaded. One bad node says nothing of the others."""
-    return any(worker.identity.pid and worker.state != State.REFUSED for worker in overview.workers)

@@ -1,4 +1,4 @@
-"""The thread that drives one engine. It blocks when idle, and never waits for those who take its outputs."""
+"""The thread that drives one engine. It blocks when idle, and never waits for its outputs to be collected."""
 
 import logging
 import pickle
@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable
 from types import FrameType
 
-from tandem.cluster.messages import Orders, Ticket, Vitals
+from tandem.cluster.messages import Attempt, Commands, WorkerStats
 from tandem.workers import errors
 from tandem.workers.errors import RequestError, StartupError, quote
 from tandem.workers.processors.base import LogitsProcessor
@@ -23,19 +23,19 @@ class EngineLoop:
     def __init__(self, start_engine: Callable[[], Engine]) -> None:
         self.ready = False
         self.fault = ""
-        self.vitals = Vitals()
+        self.stats = WorkerStats()
         self.registry: dict[str, str] = {}
         self._start_engine = start_engine
         self._lock = threading.Lock()
-        self._has_orders = threading.Condition(self._lock)
-        self._has_news = threading.Condition(self._lock)
+        self._has_commands = threading.Condition(self._lock)
+        self._updated = threading.Condition(self._lock)
         self._session = ""
-        self._orders: Orders = {}
+        self._commands: Commands = {}
         self._outputs: dict[str, list[Output]] = {}
         self._ended: set[str] = set()
-        self._news = False
-        self._live: set[str] = set()  # tickets of this session that have not ended
-        self._open: dict[str, set[int]] = {}  # each job in the engine, with its unfinished choices; the thread's own
+        self._has_update = False
+        self._live: set[str] = set()  # attempts of this session that have not ended
+        self._open: dict[str, set[int]] = {}  # each job's unfinished choices; only the engine's thread uses it
         self._busy_since: float | None = None
         self._processor_call: tuple[FrameType | None, float] = (None, 0.0)
         self._thread = threading.Thread(target=self._run, name="engine", daemon=True)
@@ -45,28 +45,28 @@ class EngineLoop:
         """Serve a new session, and drop all that the last one left."""
         with self._lock:
             self._session = session
-            self._orders |= dict.fromkeys(self._live)
-            self._live, self._outputs, self._ended, self._news = set(), {}, set(), True
-            self._has_orders.notify()
-            self._has_news.notify_all()
+            self._commands |= dict.fromkeys(self._live)
+            self._live, self._outputs, self._ended, self._has_update = set(), {}, set(), True
+            self._has_commands.notify()
+            self._updated.notify_all()
 
-    def order(self, session: str, orders: Orders) -> None:
+    def send(self, session: str, commands: Commands) -> None:
         with self._lock:
             if session != self._session:
                 return
-            for ticket_id, ticket in orders.items():
-                (self._live.add if ticket else self._live.discard)(ticket_id)
-            self._orders |= orders
-            self._has_orders.notify()
+            for attempt_id, attempt in commands.items():
+                (self._live.add if attempt else self._live.discard)(attempt_id)
+            self._commands |= commands
+            self._has_commands.notify()
 
     def collect(self, session: str, seconds: float) -> tuple[dict[str, list[Output]], set[str]] | None:
-        """Wait for news. The outputs by job and the jobs that have ended, or None if the session is over."""
+        """Wait for an update. The outputs by job and the jobs that have ended, or None if the session is over."""
         with self._lock:
-            self._has_news.wait_for(lambda: self._news or session != self._session, seconds)
+            self._updated.wait_for(lambda: self._has_update or session != self._session, seconds)
             if session != self._session:
                 return None
             collected = self._outputs, self._ended
-            self._outputs, self._ended, self._news = {}, set(), False
+            self._outputs, self._ended, self._has_update = {}, set(), False
             return collected
 
     def hang(self, step_timeout: float, processor_timeout: float) -> str:
@@ -85,11 +85,11 @@ class EngineLoop:
     def _run(self) -> None:
         try:
             engine = self._start_engine()
-            self._measure(engine)
+            self._read_stats(engine)
             self.ready = True
             self._publish([], urgent=True)
             while True:
-                self._turn(engine)
+                self._step(engine)
         except StartupError as error:
             self.fault = str(error)
         except BaseException as error:  # a plugin may even call sys.exit
@@ -97,26 +97,26 @@ class EngineLoop:
             self.fault = " ".join(f"the engine raised {type(error).__name__}: {error}".split())[:400]
         self._publish([], urgent=True)
 
-    def _turn(self, engine: Engine) -> None:
+    def _step(self, engine: Engine) -> None:
         self._busy_since = None
         with self._lock:
-            self._has_orders.wait_for(lambda: self._orders or self._open)
-            orders, self._orders = self._orders, {}
+            self._has_commands.wait_for(lambda: self._commands or self._open)
+            commands, self._commands = self._commands, {}
         self._busy_since = time.monotonic()
         outputs: list[Output] = []
-        for ticket_id, ticket in orders.items():
-            if ticket:
-                outputs += self._add(engine, ticket)
-            elif self._open.pop(ticket_id, None) is not None:
-                engine.abort(ticket_id)
-        outputs = self._account(engine, outputs)
+        for attempt_id, attempt in commands.items():
+            if attempt:
+                outputs += self._add(engine, attempt)
+            elif self._open.pop(attempt_id, None) is not None:
+                engine.abort(attempt_id)
+        outputs = self._track(engine, outputs)
         if self._open:
-            outputs += self._account(engine, engine.step())
-        self._measure(engine)
+            outputs += self._track(engine, engine.step())
+        self._read_stats(engine)
         self._publish(outputs, urgent=not self._open)
 
-    def _add(self, engine: Engine, ticket: Ticket) -> list[Output]:
-        job: Job = pickle.loads(ticket.job)
+    def _add(self, engine: Engine, attempt: Attempt) -> list[Output]:
+        job: Job = pickle.loads(attempt.job)
         done = {index for index, progress in enumerate(job.progress) if progress.finished}
         self._open[job.id] = set(range(job.request.n)) - done
         try:
@@ -125,7 +125,7 @@ class EngineLoop:
             return [Failed(job.id, error)]
         return []
 
-    def _account(self, engine: Engine, outputs: list[Output]) -> list[Output]:
+    def _track(self, engine: Engine, outputs: list[Output]) -> list[Output]:
         """Keep the outputs of open jobs, and close the jobs that they end."""
         kept: list[Output] = []
         for output in outputs:
@@ -145,10 +145,12 @@ class EngineLoop:
             kept.append(output)
         return kept
 
-    def _measure(self, engine: Engine) -> None:
+    def _read_stats(self, engine: Engine) -> None:
         if read := getattr(engine, "stats", None):
             stats = read()
-            self.vitals = Vitals(str(stats.device), *(int(getattr(stats, name)) for name in Vitals._fields[1:]))
+            self.stats = WorkerStats(
+                str(stats.device), *(int(getattr(stats, name)) for name in WorkerStats._fields[1:])
+            )
             self.registry = stats.registry
 
     def _publish(self, outputs: list[Output], urgent: bool) -> None:
@@ -161,8 +163,8 @@ class EngineLoop:
             ended = {output.job_id for output in outputs if output.job_id not in self._open} & self._live
             self._ended |= ended
             self._live -= ended
-            self._news = True
-            self._has_news.notify_all()
+            self._has_update = True
+            self._updated.notify_all()
 
 
 def _portable(error: BaseException) -> RequestError:

@@ -2,7 +2,7 @@ import pytest
 
 from benchmarks.support import free_engine
 from benchmarks.support.free_engine import FreeEngine
-from tandem.cluster.engine_class import DEFAULT_ENGINE, Traits, load_engine_class
+from tandem.cluster.engine_class import DEFAULT_ENGINE, EngineCapabilities, load_engine_class
 from tandem.workers.errors import StartupError, Unimplemented
 from tandem.workers.protocol import Engine
 from tandem.workers.request import Request
@@ -41,13 +41,15 @@ def test_a_class_that_is_no_engine_is_refused_with_all_that_it_lacks(name, parts
     assert "def add(" not in str(raised.value)
 
 
-def test_the_traits_taken_for_tandems_own_engine_are_its_true_ones():
-    engine, traits = load_engine_class(DEFAULT_ENGINE), Traits.of(DEFAULT_ENGINE)
-    assert (engine.honours, engine.can_resume) == (traits.honours, traits.can_resume)
+def test_the_capabilities_taken_for_tandems_own_engine_are_its_true_ones():
+    engine, capabilities = load_engine_class(DEFAULT_ENGINE), EngineCapabilities.of(DEFAULT_ENGINE)
+    assert (engine.honours, engine.can_resume) == (capabilities.honours, capabilities.can_resume)
 
 
 def test_only_fields_that_are_set_and_not_honoured_are_refused():
-    traits = Traits.of(free_engine.NAME)
-    traits.check(Request(request_id="a", messages=[{"role": "user", "content": "hi"}], max_tokens=3, ignore_eos=False))
+    capabilities = EngineCapabilities.of(free_engine.NAME)
+    capabilities.check(
+        Request(request_id="a", messages=[{"role": "user", "content": "hi"}], max_tokens=3, ignore_eos=False)
+    )
     with pytest.raises(Unimplemented, match=r"^regex, temperature: not supported"):
-        traits.check(Request(prompt="hi", temperature=0, regex="a", seed=1))
+        capabilities.check(Request(prompt="hi", temperature=0, regex="a", seed=1))

@@ -53,8 +53,8 @@ def test_a_large_answer_is_the_same_json():
 
 def door(places):
     gateway = Gateway(Settings())
-    plan = SimpleNamespace(max_queue=places - 64, max_sequences=0, placement=SimpleNamespace(max_workers=1))
-    gateway.begin(Mock(), Mock(), Mock(plan=plan))
+    config = SimpleNamespace(max_queue=places - 64, max_sequences=0, placement=SimpleNamespace(max_workers=1))
+    gateway.begin(Mock(), Mock(), Mock(config=config))
     app = make_app(gateway)
 
     async def post(body):

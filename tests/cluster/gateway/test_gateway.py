@@ -39,13 +39,16 @@ def test_past_the_queues_bound_a_request_is_refused_at_once(free_server):
 def test_a_queued_request_leaves_the_queue_with_its_client_and_the_next_one_runs(free_server):
     timed_out = free_server.metric("tandem_requests_total", code="DEADLINE_EXCEEDED")
     with filled(free_server, 8) as running:
-        hasty, fickle = free_server.stub.Generate.future(ask(), timeout=3), free_server.stub.Generate.future(ask())
-        patient = free_server.stub.Generate.future(ask())
-        assert hasty.code() == CODE.DEADLINE_EXCEEDED
-        fickle.cancel()
+        expiring, cancelled = (
+            free_server.stub.Generate.future(ask(), timeout=3),
+            free_server.stub.Generate.future(ask()),
+        )
+        waiting = free_server.stub.Generate.future(ask())
+        assert expiring.code() == CODE.DEADLINE_EXCEEDED
+        cancelled.cancel()
         until(lambda: free_server.status().queued_requests == 1)
         running[0].cancel()
-        assert patient.result().usage.completion_tokens == 5
+        assert waiting.result().usage.completion_tokens == 5
     assert free_server.metric("tandem_requests_total", code="DEADLINE_EXCEEDED") == timed_out + 1
 
 

@@ -5,12 +5,14 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from benchmarks.support.server import ROOT
 from tandem.cluster.gateway.metrics import Metrics
-from tandem.cluster.messages import Identity, Overview, State, Vitals, WorkerView
+from tandem.cluster.messages import Identity, Overview, State, WorkerStats, WorkerView
 from tandem.workers.protocol import Origin, Piece
 
 A, R, B = Origin.ACCEPTED, Origin.RECOVERED, Origin.BONUS
 PAGES = ("docs/operations.md", "deploy/prometheus/alerts.yaml")
-OVERVIEW = Overview(workers=[WorkerView("w", Identity(host="h"), State.READY, "", 1, Vitals("cpu", 9, 1, 2, 3, 4))])
+OVERVIEW = Overview(
+    workers=[WorkerView("w", Identity(host="h"), State.READY, "", 1, WorkerStats("cpu", 9, 1, 2, 3, 4))]
+)
 
 
 def rendered(metrics):

@@ -1,4 +1,4 @@
-"""A stream against a line that the test works by hand, with the free engine at its other end."""
+"""A stream against a fake router that the test steps by hand, with the free engine as its worker."""
 
 import asyncio
 import pickle
@@ -10,9 +10,10 @@ from hypothesis import strategies as st
 from benchmarks.support.free_engine import FreeEngine, expected, spell
 from tandem.cluster.answer import join
 from tandem.cluster.gateway import stream as streams
+from tandem.cluster.gateway.failover import RESET_TOKENS
 from tandem.cluster.gateway.metrics import Metrics
 from tandem.cluster.gateway.stream import Stream
-from tandem.cluster.messages import Cause, Parcel
+from tandem.cluster.messages import Cause, OutputBatch
 from tandem.workers import limits
 from tandem.workers.config import EngineConfig
 from tandem.workers.errors import DeadlineExceeded, InvalidRequest, RequestError, Unavailable
@@ -20,9 +21,9 @@ from tandem.workers.protocol import Job
 from tandem.workers.request import Request
 
 
-class Line:
+class FakeRouter:
     def __init__(self, max_tokens, can_resume=True, **fields):
-        self.engine, self.tickets = FreeEngine(), []
+        self.engine, self.attempts = FreeEngine(), []
         self.engine.setup(EngineConfig())
         job = Job("job", Request(prompt_token_ids=[5], **fields), (5,), max_tokens)
         self.stream = Stream(job, self, Metrics(), lambda _: None, can_resume=can_resume)
@@ -32,19 +33,19 @@ class Line:
         await self.stream.start()
         return self.stream
 
-    def submit(self, ticket, stream):
+    def submit(self, attempt, stream):
         assert not self.engine.jobs
-        self.tickets.append(ticket)
-        self.engine.add(pickle.loads(ticket.job))
+        self.attempts.append(attempt)
+        self.engine.add(pickle.loads(attempt.job))
 
-    def cancel(self, ticket_id):
-        self.engine.abort(ticket_id)
+    def cancel(self, attempt_id):
+        self.engine.abort(attempt_id)
 
     def step(self, times=1):
         for _ in range(times):
             if self.engine.jobs:
                 outputs = pickle.dumps(self.engine.step())
-                self.stream.receive(Parcel(self.tickets[-1].id, outputs, not self.engine.jobs, "w"))
+                self.stream.receive(OutputBatch(self.attempts[-1].id, outputs, not self.engine.jobs, "w"))
 
     def lose(self, cause=Cause.WORKER_LOST):
         if self.engine.jobs:
@@ -59,34 +60,34 @@ async def read(stream):
 
 @settings(max_examples=40)
 @given(st.integers(1, 3), st.lists(st.tuples(st.integers(0, 25), st.sampled_from(list(Cause)[:3])), max_size=3))
-def test_an_answer_has_no_gap_and_no_repeat_wherever_its_tickets_are_lost(n, losses):
+def test_an_answer_has_no_gap_and_no_repeat_wherever_its_attempts_are_lost(n, losses):
     async def scenario():
-        line = Line(40, n=n, logprobs=1)
-        stream = await line.start()
+        router = FakeRouter(40, n=n, logprobs=1)
+        stream = await router.start()
         for steps, cause in losses:
-            line.step(steps)
-            line.lose(cause)
-        line.step(40)
-        return await read(stream), line.tickets
+            router.step(steps)
+            router.lose(cause)
+        router.step(40)
+        return await read(stream), router.attempts
 
-    answer, tickets = asyncio.run(scenario())
+    answer, attempts = asyncio.run(scenario())
     for index, choice in enumerate(answer.choices):
         tokens = expected([5], 40, index=index)
         assert (choice.token_ids, choice.text) == (tokens, spell(tokens))
         assert [entry.token_id for entry in choice.logprobs] == tokens
     assert answer.usage.completion_tokens == 40 * n
-    assert len({ticket.id for ticket in tickets}) == len(tickets)
+    assert len({attempt.id for attempt in attempts}) == len(attempts)
 
 
-def test_only_deaths_alone_end_a_request():
+def test_only_crashes_in_isolation_end_a_request():
     async def scenario():
-        line = Line(99)
-        stream = await line.start()
+        router = FakeRouter(99)
+        stream = await router.start()
         for _ in range(4):
-            line.step()
-            line.lose(Cause.ROUTER_LOST)
-            line.lose()
-        assert [ticket.alone for ticket in line.tickets[::2]] == [False, False, True, True]
+            router.step()
+            router.lose(Cause.ROUTER_LOST)
+            router.lose()
+        assert [attempt.isolated for attempt in router.attempts[::2]] == [False, False, True, True]
         assert len((await anext(stream)).choices[0].token_ids) == 4
         with pytest.raises(RequestError, match="also when run alone: it died"):
             await anext(stream)
@@ -94,17 +95,17 @@ def test_only_deaths_alone_end_a_request():
     asyncio.run(scenario())
 
 
-def test_a_suspect_that_gets_on_is_cleared_and_gives_its_worker_back():
+def test_an_isolated_request_that_makes_progress_is_no_longer_isolated():
     async def scenario():
-        line = Line(999)
-        stream = await line.start()
+        router = FakeRouter(999)
+        stream = await router.start()
         for _ in range(10):
             for _ in range(3):
-                line.lose()
-            assert line.tickets[-1].alone
-            line.step(streams.CLEARING_TOKENS)
-            assert not line.tickets[-1].alone
-        line.step(999)
+                router.lose()
+            assert router.attempts[-1].isolated
+            router.step(RESET_TOKENS)
+            assert not router.attempts[-1].isolated
+        router.step(999)
         assert (await read(stream)).choices[0].token_ids == expected([5], 999)
 
     asyncio.run(scenario())
@@ -112,11 +113,11 @@ def test_a_suspect_that_gets_on_is_cleared_and_gives_its_worker_back():
 
 def test_an_engine_that_cannot_resume_starts_again_only_what_had_not_started():
     async def scenario():
-        line = Line(9, can_resume=False)
-        stream = await line.start()
-        line.lose()
-        line.step(2)
-        line.lose()
+        router = FakeRouter(9, can_resume=False)
+        stream = await router.start()
+        router.lose()
+        router.step(2)
+        router.lose()
         assert (await anext(stream)).choices[0].token_ids == expected([5], 2)
         with pytest.raises(Unavailable, match="cannot resume"):
             await anext(stream)
@@ -126,15 +127,15 @@ def test_an_engine_that_cannot_resume_starts_again_only_what_had_not_started():
 
 def test_a_request_whose_client_lags_leaves_its_worker_and_goes_on_when_the_client_does():
     async def scenario():
-        line = Line(1000, logprobs=20)
-        stream = await line.start()
-        line.step(1000)
+        router = FakeRouter(1000, logprobs=20)
+        stream = await router.start()
+        router.step(1000)
         first = await anext(stream)
-        assert 22 * len(first.choices[0].token_ids) <= streams.MOST_UNREAD
-        assert not line.engine.jobs
+        assert 22 * len(first.choices[0].token_ids) <= streams.MAX_UNREAD
+        assert not router.engine.jobs
         rest = asyncio.create_task(read(stream))
         while not rest.done():
-            line.step()
+            router.step()
             await asyncio.sleep(0)
         assert join([first, rest.result()]).choices[0].token_ids == expected([5], 1000)
 
@@ -143,24 +144,24 @@ def test_a_request_whose_client_lags_leaves_its_worker_and_goes_on_when_the_clie
 
 @pytest.mark.parametrize("can_resume", [True, False])
 def test_a_stream_that_nobody_reads_is_ended_in_time(can_resume, monkeypatch):
-    monkeypatch.setattr(streams, "MOST_UNREAD", 10)
+    monkeypatch.setattr(streams, "MAX_UNREAD", 10)
     monkeypatch.setattr(limits, "MAX_UNREAD_SECONDS", 0.01)
 
     async def scenario():
-        line = Line(1000, can_resume)
-        stream = await line.start()
-        line.step(9)
+        router = FakeRouter(1000, can_resume)
+        stream = await router.start()
+        router.step(9)
         await anext(stream)
         await asyncio.sleep(0.03)
         assert not stream.code
         if can_resume:
             reading = asyncio.ensure_future(anext(stream))
             await asyncio.sleep(0)
-            line.step()
+            router.step()
             await reading
-        line.step(9)
+        router.step(9)
         await asyncio.sleep(0.03)
-        assert (stream.code, line.engine.jobs) == ("DEADLINE_EXCEEDED", {})
+        assert (stream.code, router.engine.jobs) == ("DEADLINE_EXCEEDED", {})
         with pytest.raises(DeadlineExceeded, match="read nothing"):
             await anext(stream)
 
@@ -171,9 +172,9 @@ def test_a_whole_answer_is_refused_only_once_it_has_outgrown_its_limit(monkeypat
     monkeypatch.setattr(limits, "MAX_WHOLE_ANSWER", 10)
 
     async def whole(tokens, **fields):
-        line = Line(tokens, **fields)
-        stream = await line.start()
-        line.step(tokens)
+        router = FakeRouter(tokens, **fields)
+        stream = await router.start()
+        router.step(tokens)
         return await streams.read_whole(stream, stream)
 
     assert asyncio.run(whole(10)).size == 10

@@ -10,8 +10,8 @@ from benchmarks.support import free_engine
 from benchmarks.support.free_engine import ask, expected
 from benchmarks.support.server import Server, is_running, until, whole
 from tandem.cluster.messages import State
-from tandem.cluster.router.dispatch import Seat, serving
-from tandem.cluster.router.supervisor import Pool
+from tandem.cluster.router.dispatch import WorkerState, serving
+from tandem.cluster.router.supervisor import Supervisor
 
 
 def test_workers_come_with_the_queue_and_one_that_goes_hands_its_streams_over(tiny_model):
@@ -51,10 +51,10 @@ def test_a_hung_step_ends_its_worker_and_what_cannot_resume_or_wait_fails_cleanl
 
 
 @pytest.mark.parametrize("state", [State.READY, State.DRAINING])
-def test_a_worker_that_is_out_of_reach_takes_no_tickets(state):
-    link = Seat("w", 4)
+def test_a_worker_that_is_out_of_reach_takes_no_attempts(state):
+    link = WorkerState("w", 4)
     link.state = state
-    Pool.on_break(Mock(), link, "it cannot be reached")
+    Supervisor.on_disconnect(Mock(), link, "it cannot be reached")
     assert serving([link]) == []
 
 
@@ -67,7 +67,7 @@ def test_a_stream_is_not_moved_to_a_worker_that_was_lost_along_with_its_own(tiny
         assert {first.worker_id for first, _ in streams} == set(pids)
         for first, _ in streams[:2]:
             os.kill(pids[first.worker_id], signal.SIGSTOP)
-            time.sleep(2.5)  # so that their silences are noticed one after the other
+            time.sleep(2.5)  # so that their heartbeats time out one after the other
         for first, call in streams[:2]:
             answer = whole([first, *call])
             assert (answer.choices[0].token_ids, answer.usage.migrations) == (expected([5], 2), 1)

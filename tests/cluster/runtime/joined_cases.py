@@ -13,7 +13,7 @@ from benchmarks.support.free_engine import ask, expected
 from benchmarks.support.server import PATIENCE, TANDEM, Server, is_running, until, whole
 
 
-class Story:
+class Scenario:
     def __init__(self):
         self.cluster = Cluster()
         self.cluster.add_node(num_cpus=0, include_dashboard=False, no_monitor=True, include_log_monitor=False)
@@ -39,78 +39,80 @@ def assert_moves_on(first, call, at_most=1):
 
 
 @pytest.fixture(scope="module")
-def story():
+def scenario():
     assert "TINY_MODEL" in os.environ, "run test_deployment.py, which provides the namespaces"
     os.environ["CUDA_VISIBLE_DEVICES"] = "0"  # so that a node may declare one; the free engine never touches it
-    return Story()  # every process ends with the namespace
+    return Scenario()  # every process ends with the namespace
 
 
-def test_workers_get_their_stated_part_of_a_declared_gpu(story):
-    story.server = story.gateway()
-    for worker in story.server.wait_ready().ready_workers(2):
+def test_workers_get_their_stated_part_of_a_declared_gpu(scenario):
+    scenario.server = scenario.gateway()
+    for worker in scenario.server.wait_ready().ready_workers(2):
         assert (worker.device, worker.device_memory_bytes) == ("cuda gpus=0 threads=1", 500)
 
 
-def test_gateways_share_one_router_and_the_work_of_one_that_dies_is_dropped(story):
-    first, second = story.server, story.gateway().wait_ready()
+def test_gateways_share_one_router_and_the_work_of_one_that_dies_is_dropped(scenario):
+    first, second = scenario.server, scenario.gateway().wait_ready()
     assert second.status().router_pid == first.status().router_pid
     pids = {worker.pid for worker in first.status().workers}
-    _, call = story.begin()
-    first.process.kill()  # it founded the deployment, which outlives it
+    _, call = scenario.begin()
+    first.process.kill()  # it created the deployment, which outlives it
     assert call.code() == grpc.StatusCode.UNAVAILABLE
-    story.server = second
+    scenario.server = second
     until(second.is_idle)
     assert {worker.pid for worker in second.ready_workers(2)} == pids
 
 
-def test_a_gateway_with_other_settings_is_refused_by_name(story):
-    other = story.gateway("--max-context", 99)
+def test_a_gateway_with_other_settings_is_refused_by_name(scenario):
+    other = scenario.gateway("--max-context", 99)
     assert other.process.wait(PATIENCE) == 1
     assert "max_context is 99 here and None in the deployment" in other.log()
-    assert story.server.stub.Generate(ask()).usage.completion_tokens == 5
+    assert scenario.server.stub.Generate(ask()).usage.completion_tokens == 5
 
 
-def test_a_draining_node_hands_its_streams_over_once_there_is_another(story):
-    stream, old = story.begin(), story.server.ready_workers(2)
-    accepted, _ = story.cluster.head_node.get_gcs_client().drain_node(story.nodes[0].node_id, 2, "a test", 0)
+def test_a_draining_node_hands_its_streams_over_once_there_is_another(scenario):
+    stream, old = scenario.begin(), scenario.server.ready_workers(2)
+    accepted, _ = scenario.cluster.head_node.get_gcs_client().drain_node(scenario.nodes[0].node_id, 2, "a test", 0)
     assert accepted
-    until(lambda: [w.state for w in story.server.status().workers] == ["draining"] * 2 + ["starting"] * 2)
-    until(lambda: "waiting for a node with 0.5 GPU" in story.server.status().workers[-1].detail)
-    assert story.server.stub.Generate(ask()).usage.completion_tokens == 5
-    story.nodes.append(story.add_node())
+    until(lambda: [w.state for w in scenario.server.status().workers] == ["draining"] * 2 + ["starting"] * 2)
+    until(lambda: "waiting for a node with 0.5 GPU" in scenario.server.status().workers[-1].detail)
+    assert scenario.server.stub.Generate(ask()).usage.completion_tokens == 5
+    scenario.nodes.append(scenario.add_node())
     assert_moves_on(*stream)
     until(lambda: not any(is_running(worker.pid) for worker in old))
-    assert story.server.metric("tandem_workers_lost_total") == 0
+    assert scenario.server.metric("tandem_workers_lost_total") == 0
 
 
-def test_a_worker_with_other_processors_gets_no_requests_and_a_lost_node_loses_no_stream(story, monkeypatch):
-    story.server.ready_workers(2)
-    stream = story.begin()
+def test_a_worker_with_other_processors_gets_no_requests_and_a_lost_node_loses_no_stream(scenario, monkeypatch):
+    scenario.server.ready_workers(2)
+    stream = scenario.begin()
     with monkeypatch.context() as patch:
         patch.setenv("FREE_ENGINE_STRAY_PLUGIN", "1")
-        stray = story.cluster.add_node(num_cpus=1, num_gpus=1)  # room for one worker
-    story.cluster.remove_node(story.nodes[1], allow_graceful=False)
-    [refused] = until(lambda: [worker for worker in story.server.status().workers if worker.state == "refused"])
+        stray = scenario.cluster.add_node(num_cpus=1, num_gpus=1)  # room for one worker
+    scenario.cluster.remove_node(scenario.nodes[1], allow_graceful=False)
+    [refused] = until(lambda: [worker for worker in scenario.server.status().workers if worker.state == "refused"])
     assert "its processors differ" in refused.detail
-    assert (refused.running_requests, story.server.is_healthy()) == (0, False)
-    story.cluster.remove_node(stray, allow_graceful=False)
-    story.nodes.append(story.add_node())
+    assert (refused.running_requests, scenario.server.is_healthy()) == (0, False)
+    scenario.cluster.remove_node(stray, allow_graceful=False)
+    scenario.nodes.append(scenario.add_node())
     assert_moves_on(*stream, at_most=2)  # the node's two workers outlive its raylet, each by a moment of its own
 
 
-def test_stop_takes_the_actors_down_and_their_gateway_with_them(story):
-    story.server.ready_workers(2)
-    status = story.server.status()
-    done = subprocess.run([*TANDEM, "stop", "--address", story.cluster.address], capture_output=True, text=True)
+def test_stop_takes_the_actors_down_and_their_gateway_with_them(scenario):
+    scenario.server.ready_workers(2)
+    status = scenario.server.status()
+    done = subprocess.run([*TANDEM, "stop", "--address", scenario.cluster.address], capture_output=True, text=True)
     assert (done.returncode, done.stdout) == (0, "Stopped 4 actor(s) of deployment 'default'.\n"), done.stderr
-    assert story.server.process.wait(PATIENCE) == 0
+    assert scenario.server.process.wait(PATIENCE) == 0
     until(lambda: not any(map(is_running, [status.router_pid, *(worker.pid for worker in status.workers)])))
 
 
-def test_losing_the_head_ends_streams_with_unavailable_and_the_gateway_for_its_supervisor(story):
-    story.server = story.gateway("--max-context", 99).wait_ready()  # with the old actors gone, other settings are fine
-    _, call = story.begin()
-    [head] = story.cluster.head_node.all_processes["gcs_server"]
+def test_losing_the_head_ends_streams_with_unavailable_and_the_gateway_for_its_supervisor(scenario):
+    scenario.server = scenario.gateway(
+        "--max-context", 99
+    ).wait_ready()  # with the old actors gone, other settings are fine
+    _, call = scenario.begin()
+    [head] = scenario.cluster.head_node.all_processes["gcs_server"]
     head.process.send_signal(signal.SIGKILL)
     assert (call.code(), "Ray's head is lost" in call.details()) == (grpc.StatusCode.UNAVAILABLE, True)
-    assert story.server.process.wait(PATIENCE) == 1
+    assert scenario.server.process.wait(PATIENCE) == 1

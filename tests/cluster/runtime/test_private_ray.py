@@ -37,5 +37,5 @@ def test_the_private_ray_listens_on_and_connects_to_loopback_only(tiny_model, tm
     sent = [line for line in lines if "bind(" not in line]
     reached = {found for line in sent for found in re.findall(r'(?:inet_addr\(|AF_INET6, )"([^"]+)"', line)}
     listened = [found for line in lines for found in re.findall(r"listen\(\d+<TCP(?:v6)?:\[\[?(.+?)\]?:\d+\]>", line)]
-    assert reached and len(listened) >= 6  # two doors, Ray's head and node, the router, the worker
+    assert reached and len(listened) >= 6  # two APIs, Ray's head and node, the router, the worker
     assert [address for address in {*reached, *listened} if not is_loopback(address)] == []

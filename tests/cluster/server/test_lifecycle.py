@@ -1,4 +1,4 @@
-"""How `tandem serve` starts, guards its doors, and ends."""
+"""How `tandem serve` starts, authenticates clients, and ends."""
 
 import os
 import signal
@@ -19,7 +19,7 @@ from tandem.protos import inference_pb2 as pb
 KEY = "open-sesame"
 
 
-def last_words(*arguments, env=None):
+def startup_error(*arguments, env=None):
     """The one error line of a server that must not start."""
     server = Server(*arguments, env=env)
     try:
@@ -37,15 +37,15 @@ def last_words(*arguments, env=None):
 def test_a_port_in_use_ends_start_up_with_one_line(flag):
     with socket.create_server(("127.0.0.1", 0), reuse_port=True) as taken:
         port = taken.getsockname()[1]
-        assert f":{port} (address already in use): choose another {flag} " in last_words(flag, port)
+        assert f":{port} (address already in use): choose another {flag} " in startup_error(flag, port)
 
 
 def test_a_wrong_model_name_ends_start_up_with_one_line():
-    assert "'no-such/model' is not a folder" in last_words("--model", "no-such/model", env={"HF_HUB_OFFLINE": "1"})
+    assert "'no-such/model' is not a folder" in startup_error("--model", "no-such/model", env={"HF_HUB_OFFLINE": "1"})
 
 
 def test_a_class_that_is_no_engine_ends_start_up_before_the_model_is_looked_at():
-    assert "def step(self)" in last_words("--model", "no-such/model", "--engine", "fractions:Fraction")
+    assert "def step(self)" in startup_error("--model", "no-such/model", "--engine", "fractions:Fraction")
 
 
 def test_a_draft_with_another_tokenizer_ends_start_up_with_one_line(tiny_model, tmp_path):
@@ -53,28 +53,30 @@ def test_a_draft_with_another_tokenizer_ends_start_up_with_one_line(tiny_model, 
 
     tokenizer = write_tiny_model(tmp_path) / "tokenizer.json"
     tokenizer.write_text(tokenizer.read_text().replace("<|start|>", "<|begin|>"))
-    assert "has another tokenizer" in last_words("--model", tiny_model, "--draft", tmp_path)
+    assert "has another tokenizer" in startup_error("--model", tiny_model, "--draft", tmp_path)
 
 
 def test_too_little_memory_ends_start_up_with_one_line(tiny_model):
-    assert "memory" in last_words("--model", tiny_model, "--kv-cache-tokens", 10**12)
+    assert "memory" in startup_error("--model", tiny_model, "--kv-cache-tokens", 10**12)
 
 
 def test_a_ray_that_keeps_timing_out_ends_start_up_with_one_line(tiny_model):
-    assert "Ray did not start" in last_words("--model", tiny_model, env={"RAY_gcs_server_port_wait_time_s": "0"})
+    assert "Ray did not start" in startup_error("--model", tiny_model, env={"RAY_gcs_server_port_wait_time_s": "0"})
 
 
 def test_a_certificate_that_is_none_ends_start_up_with_one_line(tmp_path):
     (tmp_path / "empty").touch()
-    assert "must be a PEM certificate" in last_words("--tls-cert", tmp_path / "empty", "--tls-key", tmp_path / "empty")
+    assert "must be a PEM certificate" in startup_error(
+        "--tls-cert", tmp_path / "empty", "--tls-key", tmp_path / "empty"
+    )
 
 
 def test_ctrl_c_while_ray_starts_leaves_no_process_and_no_file(tiny_model):
     server = Server("--model", tiny_model)
     try:
         until(lambda: "private Ray" in server.log() and len(server.processes()) > 2)
-        [keeper] = psutil.Process(server.process.pid).children()
-        folder = keeper.environ()["HOME"]
+        [watchdog] = psutil.Process(server.process.pid).children()
+        folder = watchdog.environ()["HOME"]
         assert os.path.exists(folder)
         os.killpg(server.process.pid, signal.SIGINT)
         assert server.process.wait(PATIENCE) == 0

@@ -3,27 +3,27 @@ from types import SimpleNamespace
 
 import pytest
 
-from tandem.cluster.messages import Identity, Overview, State, Vitals, WorkerView
+from tandem.cluster.messages import Identity, Overview, State, WorkerStats, WorkerView
 from tandem.cluster.server.startup import await_workers
 from tandem.cluster.settings import Settings
 from tandem.workers.errors import StartupError
 
 
-def come_up(founded_here, other_pid):
+def come_up(created_here, other_pid):
     """One worker has failed. Another one is starting, and is ready at the second look."""
     states = [State.READY, State.STARTING]
 
     async def overview(_):
-        other = WorkerView("w", Identity(pid=other_pid), states.pop(), "", 0, Vitals())
+        other = WorkerView("w", Identity(pid=other_pid), states.pop(), "", 0, WorkerStats())
         return Overview(workers=[other], start_failure="a bad node")
 
     link = SimpleNamespace(overview=overview, serving=True)
-    asyncio.run(await_workers(Settings(address="auto"), link, founded_here))
+    asyncio.run(await_workers(Settings(address="auto"), link, created_here))
     return not states
 
 
 def test_a_gateway_gives_up_only_on_a_deployment_of_its_own_in_which_nothing_loads():
-    assert come_up(founded_here=True, other_pid=7)
-    assert come_up(founded_here=False, other_pid=0)
+    assert come_up(created_here=True, other_pid=7)
+    assert come_up(created_here=False, other_pid=0)
     with pytest.raises(StartupError, match="a bad node"):
-        come_up(founded_here=True, other_pid=0)
+        come_up(created_here=True, other_pid=0)

@@ -4,7 +4,7 @@ import ray
 
 from benchmarks.support import free_engine
 from benchmarks.support.server import until
-from tandem.cluster.router.placement import make_plan, place
+from tandem.cluster.router.placement import make_config, place
 from tandem.cluster.settings import Settings
 from tandem.cluster.worker.actor import Worker
 
@@ -16,9 +16,9 @@ def test_a_new_router_learns_the_registry_even_if_the_last_ones_poll_is_still_un
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
     monkeypatch.setattr("sys.setswitchinterval", lambda _: None)
     settings = Settings(engine=free_engine.NAME, heartbeat_timeout=1)
-    worker = Worker("w", make_plan(settings, place(settings, [{"CPU": 1}]), can_resume=True))
+    worker = Worker("w", make_config(settings, place(settings, [{"CPU": 1}]), can_resume=True))
     worker.attach("old")
-    until(lambda: worker.poll("old").ready)
+    until(lambda: worker._loop.ready and worker.poll("old"))
     collect = worker._loop.collect
 
     def collect_and_be_adopted(session, seconds):

@@ -6,7 +6,7 @@ import pytest
 
 from benchmarks.support.free_engine import FreeEngine, expected
 from benchmarks.support.server import until
-from tandem.cluster.messages import Ticket
+from tandem.cluster.messages import Attempt
 from tandem.cluster.worker.engine_loop import EngineLoop
 from tandem.workers.config import EngineConfig
 from tandem.workers.errors import InvalidRequest
@@ -24,7 +24,7 @@ def started(engine):
 
 def submit(loop, name, tokens=5, session="first", **fields):
     job = Job(name, Request(prompt_token_ids=[5], **fields), (5,), tokens)
-    loop.order(session, {name: Ticket(name, pickle.dumps(job))})
+    loop.send(session, {name: Attempt(name, pickle.dumps(job))})
 
 
 def outputs_of(loop, name, session="first"):
@@ -65,13 +65,13 @@ def test_a_new_session_aborts_what_the_old_one_left_and_shuts_it_out():
 
 
 def test_an_error_of_a_class_of_the_engines_own_travels_as_one_of_tandems():
-    class Homemade(InvalidRequest): ...
+    class CustomError(InvalidRequest): ...
 
-    class Picky(FreeEngine):
+    class Refusing(FreeEngine):
         def add(self, job):
-            raise Homemade("not this one")
+            raise CustomError("not this one")
 
-    submit(loop := started(Picky()), "a")
+    submit(loop := started(Refusing()), "a")
     [failed] = pickle.loads(pickle.dumps(outputs_of(loop, "a")))
     assert (type(failed.error), str(failed.error)) == (InvalidRequest, "not this one")
 
