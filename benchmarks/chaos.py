@@ -21,7 +21,7 @@ from pathlib import Path
 import grpc
 
 from benchmarks.support import plugins
-from benchmarks.support.server import PATIENCE, Server, is_running, until, whole
+from benchmarks.support.server import TIMEOUT, Server, is_running, until, whole
 from tandem.cluster import wire
 from tandem.cluster.answer import Answer
 from tandem.protos import inference_pb2 as pb
@@ -37,14 +37,14 @@ SCHEMA = {
     "required": ["name", "scores"],
     "additionalProperties": False,
 }
-GRUDGE = [pb.Processor(name="grudge")]
+STATEFUL = [pb.Processor(name="argmax_penalty")]
 MIXES: tuple[dict, ...] = (
     {"temperature": 0, "repetition_penalty": 1.3, "ignore_eos": True},
     {"json_schema": json.dumps(SCHEMA)},
-    {"processors": GRUDGE, "logprobs": 2, "ignore_eos": True},
+    {"processors": STATEFUL, "logprobs": 2, "ignore_eos": True},
     {"n": 3, "logprobs": 1},  # its choices end at different times
     {"stop": ["e the", "r fox", "1, 2"], "ignore_eos": True, "top_p": 0.9},  # text is often held back
-    {"regex": "([a-z]{2,6}é ){30}", "n": 2, "processors": GRUDGE},
+    {"regex": "([a-z]{2,6}é ){30}", "n": 2, "processors": STATEFUL},
     {"frequency_penalty": 0.5, "bad_words": ["fox"], "min_tokens": 30, "draft_tokens": 4},
 )
 
@@ -63,7 +63,7 @@ class Outcome:
     answers: int = 0
     moved: int = 0  # answers that came from more than one worker
     wrong: list[str] = field(default_factory=list)
-    heard: dict[str, float] = field(default_factory=dict)  # when each stream last got a message
+    last_message_at: dict[str, float] = field(default_factory=dict)  # when each stream last got a message
 
 
 def mixed_requests(count: int, max_tokens: int) -> list[pb.GenerateRequest]:
@@ -84,7 +84,7 @@ def start_server(model: str, draft: str, heartbeat_timeout: float) -> Server:
     return Server("--model", model, "--draft", draft, *sizes, "--heartbeat-timeout", heartbeat_timeout, *plugins.FLAGS)
 
 
-def essence(answer: Answer) -> list[tuple]:
+def content(answer: Answer) -> list[tuple]:
     """All of an answer but how fast it came."""
     return [(c.text, c.token_ids, c.logprobs, c.finish_reason, c.matched_stop) for c in answer.choices]
 
@@ -93,35 +93,35 @@ async def run(server: Server, requests: list[pb.GenerateRequest], kinds: list[st
     outcome, over = Outcome(), asyncio.Event()
     async with grpc.aio.insecure_channel(server.grpc, wire.CHANNEL_OPTIONS) as channel:
         stub = InferenceStub(channel)
-        calm = await asyncio.gather(*(stub.Generate(request, timeout=PATIENCE) for request in requests))
-        truths = [essence(whole([answer])) for answer in calm]
+        undisturbed = await asyncio.gather(*(stub.Generate(request, timeout=TIMEOUT) for request in requests))
+        baselines = [content(whole([answer])) for answer in undisturbed]
         async with asyncio.TaskGroup() as clients:
-            for request, truth in zip(requests, truths, strict=True):
-                clients.create_task(_ask_until(over, stub, request, truth, outcome))
+            for request, baseline in zip(requests, baselines, strict=True):
+                clients.create_task(_ask_until(over, stub, request, baseline, outcome))
             for kind in kinds:
-                await asyncio.to_thread(_strike, server, kind, outcome)
+                await asyncio.to_thread(_inject, server, kind, outcome)
             over.set()
     return outcome
 
 
 async def _ask_until(
-    over: asyncio.Event, stub: InferenceStub, request: pb.GenerateRequest, truth: list[tuple], outcome: Outcome
+    over: asyncio.Event, stub: InferenceStub, request: pb.GenerateRequest, baseline: list[tuple], outcome: Outcome
 ) -> None:
     while not over.is_set():
         messages, times = [], []
-        async for message in stub.GenerateStream(request, timeout=2 * PATIENCE):
+        async for message in stub.GenerateStream(request, timeout=2 * TIMEOUT):
             messages.append(message)
             times.append(time.monotonic())
-            outcome.heard[request.request_id] = times[-1]
+            outcome.last_message_at[request.request_id] = times[-1]
         outcome.answers += 1
         outcome.moved += len({message.worker_id for message in messages}) > 1
-        if essence(whole(messages)) != truth:
+        if content(whole(messages)) != baseline:
             outcome.wrong.append(request.request_id)
         for fault in outcome.faults:
-            _note_pause(fault, [message.worker_id for message in messages], times)
+            _record_pause(fault, [message.worker_id for message in messages], times)
 
 
-def _note_pause(fault: Fault, workers: list[str], times: list[float]) -> None:
+def _record_pause(fault: Fault, workers: list[str], times: list[float]) -> None:
     gaps = list(zip(workers, workers[1:], times, times[1:], strict=False))
     if fault.worker_id:
         pauses = [end - start for old, new, start, end in gaps if old == fault.worker_id != new and end > fault.at]
@@ -131,7 +131,7 @@ def _note_pause(fault: Fault, workers: list[str], times: list[float]) -> None:
         fault.pauses.append(max(pauses))
 
 
-def _strike(server: Server, kind: str, outcome: Outcome) -> None:
+def _inject(server: Server, kind: str, outcome: Outcome) -> None:
     """One fault, once both workers are back and one of them is busy. Returns when every stream runs again."""
     server.ready_workers(2)
     time.sleep(1)
@@ -140,10 +140,10 @@ def _strike(server: Server, kind: str, outcome: Outcome) -> None:
     pid, worker_id = (status.router_pid, "") if "router" in kind else (worker.pid, worker.worker_id)
     outcome.faults.append(Fault(kind, time.monotonic(), worker_id))
     os.kill(pid, signal.SIGKILL if "kill" in kind else signal.SIGSTOP)
-    until(lambda: not is_running(pid), "the victim's end")
+    until(lambda: not is_running(pid), "the process to end")
     time.sleep(1)
-    gone = time.monotonic()  # or a pause that the next fault prolongs would be put down to this one
-    until(lambda: min(outcome.heard.copy().values()) > gone, "every stream's next message")
+    gone = time.monotonic()  # or a pause that the next fault prolongs would be attributed to this one
+    until(lambda: min(outcome.last_message_at.copy().values()) > gone, "every stream's next message")
 
 
 def main() -> None:

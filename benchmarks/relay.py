@@ -77,7 +77,7 @@ async def latency(stub: InferenceStub, meter: Meter) -> None:
         waits.append(1000 * (time.perf_counter() - began))
         await call.read()
     p99 = statistics.quantiles(waits, n=100)[98]
-    print(f"first token of an idle server: median {statistics.median(waits):.1f} ms, p99 {p99:.1f} ms")
+    print(f"TTFT of an idle server: median {statistics.median(waits):.1f} ms, p99 {p99:.1f} ms")
 
 
 async def overhead(stub: InferenceStub, meter: Meter) -> None:
@@ -93,7 +93,7 @@ async def overhead(stub: InferenceStub, meter: Meter) -> None:
 
 
 async def throughput(stub: InferenceStub, meter: Meter) -> None:
-    """A gateway that falls behind joins pieces into fewer messages, so messages are the figure to go by."""
+    """A gateway that falls behind joins pieces into fewer messages, so messages are the figure to compare."""
     counts: Counter[str] = Counter()
 
     async def read(request: pb.GenerateRequest) -> None:
@@ -149,7 +149,7 @@ MEASURES = {measure.__name__: measure for measure in (latency, overhead, memory,
 
 
 async def run(server: Server, names: list[str]) -> None:
-    await asyncio.sleep(5)  # for start-up to die down
+    await asyncio.sleep(5)  # for start-up to finish
     async with grpc.aio.insecure_channel(server.grpc, wire.CHANNEL_OPTIONS) as channel:
         for name in names:
             await MEASURES[name](InferenceStub(channel), Meter(server))

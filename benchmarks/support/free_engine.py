@@ -1,6 +1,6 @@
 """An engine that costs nothing and needs no torch, for tests of everything around it and for the relay benchmark.
 
-Each token follows from the one before and from its place, so a gap or a repeat shows. Fields are put to other uses:
+Each token follows from the one before and from its position, so a gap or a repeat shows. Fields are put to other uses:
 `presence_penalty` is the seconds between a choice's tokens, and `top_k` asks for a fault at the fifth token.
 """
 
@@ -17,14 +17,14 @@ LONGEST_STEP = 0.2
 NAME = "benchmarks.support.free_engine:FreeEngine"
 
 
-def next_token(last, place, seed=0, index=0):
-    return (last * 31 + place * 7 + seed + index * 13) % 256
+def next_token(last, position, seed=0, index=0):
+    return (last * 31 + position * 7 + seed + index * 13) % 256
 
 
 def expected(prompt, count, seed=0, index=0):
     tokens = [prompt[-1]]
-    for place in range(count):
-        tokens.append(next_token(tokens[-1], place, seed, index))
+    for position in range(count):
+        tokens.append(next_token(tokens[-1], position, seed, index))
     return tokens[1:]
 
 
@@ -32,7 +32,7 @@ def ask(tokens=5, pace=None, prompt=(5,), **fields):
     return pb.GenerateRequest(prompt_token_ids=prompt, max_tokens=tokens, presence_penalty=pace, **fields)
 
 
-def spell(tokens):
+def detokenize(tokens):
     return "".join(f"{token} " for token in tokens)
 
 
@@ -41,7 +41,7 @@ class Cursor:
     job: Job
     index: int
     last: int
-    place: int
+    position: int
     due: float = 0.0
 
 
@@ -72,7 +72,7 @@ class FreeEngine:
         now, outputs = time.monotonic(), []
         for job_id, cursors in list(self.jobs.items()):
             outputs += [self.advance(cursor, now) for cursor in cursors if cursor.due <= now]
-            cursors[:] = [cursor for cursor in cursors if cursor.place < cursor.job.max_tokens]
+            cursors[:] = [cursor for cursor in cursors if cursor.position < cursor.job.max_tokens]
             if not cursors:
                 del self.jobs[job_id]
         if not outputs:
@@ -82,18 +82,18 @@ class FreeEngine:
 
     def advance(self, cursor, now):
         job, request = cursor.job, cursor.job.request
-        if request.top_k and cursor.place == 4:
-            cursor.place = job.max_tokens
+        if request.top_k and cursor.position == 4:
+            cursor.position = job.max_tokens
             return fault(job)
-        token = cursor.last = next_token(cursor.last, cursor.place, request.seed or 0, cursor.index)
-        cursor.place += 1
+        token = cursor.last = next_token(cursor.last, cursor.position, request.seed or 0, cursor.index)
+        cursor.position += 1
         cursor.due = now + (request.presence_penalty or 0)
         logprobs = ()
         if request.logprobs is not None:
             top = tuple(Logprob(rank, -1.0 - rank, b"t") for rank in range(request.logprobs))
             logprobs = (Logprob(token, -token / 256, b"t", top),)
         fields = (job.id, f"{token} ", (token,), cursor.index, logprobs, (Origin.BONUS,))
-        return Piece(*fields) if cursor.place < job.max_tokens else Finished(*fields, reason=FinishReason.LENGTH)
+        return Piece(*fields) if cursor.position < job.max_tokens else Finished(*fields, reason=FinishReason.LENGTH)
 
     def stats(self):
         registry = {"stray": "1"} if "FREE_ENGINE_STRAY_PLUGIN" in os.environ else {}

@@ -7,27 +7,27 @@ from pydantic import BaseModel
 from tandem import LogitsProcessor
 
 
-class Grudge(LogitsProcessor):
-    """Holds it against each token that was ever the favourite. Its state follows from logits, not from tokens."""
+class ArgmaxPenalty(LogitsProcessor):
+    """Penalizes the tokens that were recently the argmax. Its state follows from logits, not from tokens."""
 
     class Params(BaseModel):
         weight: float = 0.5
 
     def __init__(self, tokenizer, params):
         super().__init__(tokenizer, params)
-        self.favourites = {}
+        self.top_counts = {}
 
     def __call__(self, tokens, logits):
-        favourite = int(logits.argmax())
-        for token_id, count in self.favourites.items():
+        top = int(logits.argmax())
+        for token_id, count in self.top_counts.items():
             logits[token_id] -= self.params.weight * count
-        self.favourites[favourite] = self.favourites.get(favourite, 0) + 1
-        if len(self.favourites) > 8:
-            del self.favourites[next(iter(self.favourites))]
+        self.top_counts[top] = self.top_counts.get(top, 0) + 1
+        if len(self.top_counts) > 8:
+            del self.top_counts[next(iter(self.top_counts))]
         return logits
 
 
-class Trouble(LogitsProcessor):
+class Faulty(LogitsProcessor):
     """Takes `seconds` over each token, and raises at token `fail_at`."""
 
     class Params(BaseModel):
@@ -47,4 +47,4 @@ class Trouble(LogitsProcessor):
         return super().fork()
 
 
-FLAGS = ("--plugin", f"grudge={__name__}:Grudge", "--plugin", f"trouble={__name__}:Trouble")
+FLAGS = ("--plugin", f"argmax_penalty={__name__}:ArgmaxPenalty", "--plugin", f"faulty={__name__}:Faulty")

@@ -26,10 +26,10 @@ from tandem.protos.inference_pb2_grpc import InferenceStub
 
 ROOT = Path(__file__).parents[2]
 TANDEM = (sys.executable, "-m", "tandem.cluster.cli")
-PATIENCE = 300  # seconds: only a failing test ever waits this long
+TIMEOUT = 300  # seconds: only a failing test ever waits this long
 
 
-def until(condition, what="the condition", seconds=PATIENCE):
+def until(condition, what="the condition", seconds=TIMEOUT):
     """The first true value of `condition()`."""
     deadline, pause = time.monotonic() + seconds, 0.01
     while not (value := condition()):
@@ -125,7 +125,7 @@ class Server:
         return [process for process in set(found) if is_running(process.pid)]
 
     def status(self):
-        return self.stub.GetStatus(pb.GetStatusRequest(), timeout=PATIENCE)
+        return self.stub.GetStatus(pb.GetStatusRequest(), timeout=TIMEOUT)
 
     def ready_workers(self, count):
         """Wait for that many, and return them."""
@@ -142,7 +142,7 @@ class Server:
         return not (status.queued_requests or any(w.running_requests or w.used_blocks for w in status.workers))
 
     def is_healthy(self):
-        answer = health_pb2_grpc.HealthStub(self.channel).Check(health_pb2.HealthCheckRequest(), timeout=PATIENCE)
+        answer = health_pb2_grpc.HealthStub(self.channel).Check(health_pb2.HealthCheckRequest(), timeout=TIMEOUT)
         return answer.status == health_pb2.HealthCheckResponse.SERVING
 
     def get(self, path):

@@ -58,7 +58,7 @@ def connect(settings: Settings, private: PrivateRay | None) -> Deployment:
 
 
 def agree_on_config(settings: Settings, deployment: Deployment, can_resume: bool) -> DeploymentConfig:
-    """Placement depends on the cluster as it was when the deployment was created, so only the first gateway chooses it."""
+    """Placement depends on the cluster as it was when the deployment was created, so it is chosen only once."""
     import ray
 
     nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]

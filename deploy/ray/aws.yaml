@@ -10,7 +10,7 @@ idle_timeout_minutes: 5
 provider:
   type: aws
   region: us-west-2
-  # A stopped node would keep its disk, and its bill.
+  # A stopped node would keep its disk, which is still billed.
   cache_stopped_nodes: false
 
 auth:

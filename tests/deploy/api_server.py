@@ -33,7 +33,7 @@ def free_ports(count):
 
 
 class ApiServer(ExitStack):
-    """On loopback, or at `address` in the network namespace that the words of `enter` lead to."""
+    """On loopback, or at `address` in the network namespace that the command prefix `enter` enters."""
 
     def __init__(self, folder, enter=(), address="127.0.0.1"):
         super().__init__()
@@ -92,7 +92,7 @@ class ApiServer(ExitStack):
         return int(status), done.stdout, warnings
 
     def create(self, item, dry_run=False):
-        """What the server has against `item`: an error, a warning, or ''."""
+        """The server's objection to `item`: an error, a warning, or ''."""
         query = "?fieldValidation=Strict" + "&dryRun=All" * dry_run
         status, body, warnings = self.call("POST", collection(item) + query, item)
         return warnings if status == 201 else f"{status} {body}"

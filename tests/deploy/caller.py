@@ -6,7 +6,7 @@ import sys
 
 from tests.deploy.tools import CHECKOUT
 
-# A rule of the example plugin that leaves its mark on any model's answer.
+# A rule of the example plugin that visibly changes any model's answer.
 BOOST = {"name": "boost", "params_json": json.dumps({"token_id": 100, "factor": 100.0})}
 
 

@@ -34,7 +34,7 @@ class Network(ExitStack):
         self.ip("link add bridge0 type bridge", f"address add {BRIDGE}/24 dev bridge0", "link set bridge0 up")
 
     def namespace(self):
-        """A new namespace's holder, and the words that run a command in it."""
+        """A new namespace's holder, and the command prefix that runs a command in it."""
         holder = subprocess.Popen(
             [tool("unshare"), "--net", "sh", "-c", f"{tool('ip')} link set lo up && echo && exec cat"],
             stdin=subprocess.PIPE,
@@ -86,7 +86,7 @@ def make_root(root, users=()):
 
 
 def boxed(root, command, *, host=None, env=(), read=(), write=(), user=None, cwd="/", read_only=False):
-    """The words that run `command` as the first process of a PID namespace, on `host` or on no network at all.
+    """The arguments that run `command` as the first process of a PID namespace, on `host` or on no network at all.
 
     `read` and `write` map the box's paths to this machine's. `user` is (uid, gid).
     """

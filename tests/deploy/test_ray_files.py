@@ -71,12 +71,12 @@ def test_every_node_installs_from_all_that_the_image_is_built_from(name):
         assert any("deploy/ray/node install" in command for command in config[f"{role}_setup_commands"])
 
 
-def test_every_folder_of_the_package_travels():
+def test_every_folder_of_the_package_is_copied_to_the_nodes():
     project = tomllib.loads((CHECKOUT / "pyproject.toml").read_text())
     assert set(project["tool"]["setuptools"]["package-dir"].values()) <= set(context())
 
 
-def test_every_listed_plugin_folder_travels():
+def test_every_listed_plugin_folder_is_copied_to_the_nodes():
     for line in (CHECKOUT / "deploy/plugins.txt").read_text().splitlines():
         if line.startswith("."):
             assert (CHECKOUT / line).exists() and any(line.startswith(f"./{path}/") for path in context())

@@ -1,5 +1,5 @@
 # The name of the settings' ConfigMap ends in a hash of its contents. This carries that name into the RayCluster, whose
-# pods are then made anew when the settings change: gateways refuse to join actors that run under other settings.
+# pods are then recreated when the settings change: gateways refuse to join actors that run under other settings.
 nameReference:
   - kind: ConfigMap
     fieldSpecs:

@@ -18,8 +18,8 @@ CODE = grpc.StatusCode
 USER = [pb.Message(role="user", content="hello")]
 
 
-def trouble(**params):
-    return [pb.Processor(name="trouble", params_json=json.dumps(params))]
+def faulty(**params):
+    return [pb.Processor(name="faulty", params_json=json.dumps(params))]
 
 
 def refusal(call):
@@ -60,7 +60,7 @@ def test_status_and_processors_describe_the_deployment(server, tiny_model, tiny_
     assert (worker.ready, worker.state, worker.node_ip) == (True, "ready", "127.0.0.1")
     assert worker.device and worker.device_memory_bytes and worker.total_blocks and worker.pid != status.router_pid
     listed = {info.name: info for info in server.stub.ListProcessors(pb.ListProcessorsRequest()).processors}
-    assert "weight" in json.loads(listed["grudge"].params_schema_json)["properties"]
+    assert "weight" in json.loads(listed["argmax_penalty"].params_schema_json)["properties"]
     assert "json_schema" in listed
 
 
@@ -89,10 +89,10 @@ def test_status_and_processors_describe_the_deployment(server, tiny_model, tiny_
         ({"stop": ["a"] * 33}, ["stop", "32"]),
         ({"stop": ["a"] * 1_000_000}, ["stop", "32", "1000000"]),
         ({"bad_words": ["a"] * 1025}, ["bad_words", "1024"]),
-        ({"processors": trouble() * 17}, ["processors", "16"]),
-        ({"processors": [pb.Processor(name="gruge")]}, ["'gruge'", "did you mean 'grudge'"]),
-        ({"processors": trouble(fail_at="soon")}, ["fail_at", "soon"]),
-        ({"processors": trouble(padding="x" * 2**18)}, ["params_json", str(limits.MAX_PARAMS_CHARS)]),
+        ({"processors": faulty() * 17}, ["processors", "16"]),
+        ({"processors": [pb.Processor(name="gruge")]}, ["'gruge'", "did you mean 'argmax_penalty'"]),
+        ({"processors": faulty(fail_at="soon")}, ["fail_at", "soon"]),
+        ({"processors": faulty(padding="x" * 2**18)}, ["params_json", str(limits.MAX_PARAMS_CHARS)]),
         ({"json_schema": "{not json"}, ["json_schema"]),
         ({"json_schema": '{"items":' * 100 + "{}" + "}" * 100}, ["json_schema", str(limits.MAX_SCHEMA_DEPTH)]),
         ({"json_schema": "{}", "regex": "a"}, ["json_schema and regex"]),
@@ -121,7 +121,7 @@ def test_a_malformed_message_and_a_field_from_a_later_release_are_refused(server
 def test_a_stated_limit_decides_on_a_large_request(server):
     six_megabytes = pb.GenerateRequest(prompt="a", max_tokens=1, prediction="😀" * 2**20, bad_words=["b"])
     six_megabytes.processors.extend(
-        pb.Processor(name="trouble", params_json="{" + " " * 250_000 + "}") for _ in range(8)
+        pb.Processor(name="faulty", params_json="{" + " " * 250_000 + "}") for _ in range(8)
     )
     assert six_megabytes.ByteSize() > 6_000_000
     assert server.stub.Generate(six_megabytes).usage.completion_tokens == 1
@@ -139,8 +139,8 @@ def test_a_processor_that_raises_ends_its_own_request_only(server):
     [worker] = server.status().workers
     bystander = server.stub.GenerateStream(pb.GenerateRequest(prompt="a", max_tokens=200, ignore_eos=True))
     with pytest.raises(grpc.RpcError) as raised:
-        server.stub.Generate(pb.GenerateRequest(prompt="a", ignore_eos=True, processors=trouble(fail_at=3)))
-    assert (raised.value.code(), "trouble" in raised.value.details()) == (CODE.INTERNAL, True)
+        server.stub.Generate(pb.GenerateRequest(prompt="a", ignore_eos=True, processors=faulty(fail_at=3)))
+    assert (raised.value.code(), "faulty" in raised.value.details()) == (CODE.INTERNAL, True)
     assert whole(bystander).usage.completion_tokens == 200
     assert server.status().workers[0].pid == worker.pid
 
@@ -149,7 +149,7 @@ def test_a_processor_that_raises_ends_its_own_request_only(server):
 def test_a_client_that_leaves_frees_its_blocks_and_the_others_go_on(server, how):
     calm = pb.GenerateRequest(prompt="calm", max_tokens=30, seed=1, ignore_eos=True)
     truth = server.stub.Generate(calm).choices[0].token_ids
-    slow = pb.GenerateRequest(prompt="a", ignore_eos=True, processors=trouble(seconds=0.5), draft_tokens=0)
+    slow = pb.GenerateRequest(prompt="a", ignore_eos=True, processors=faulty(seconds=0.5), draft_tokens=0)
     with grpc.insecure_channel(server.grpc, [("grpc.use_local_subchannel_pool", 1)]) as channel:
         stream = channel.unary_stream(f"/{wire.SERVICE}/GenerateStream")
         call = stream(slow.SerializeToString(), timeout=2 if how == "times out" else None)
@@ -175,7 +175,7 @@ def test_metrics_follow_requests_tokens_speculation_and_failed_forks(server):
 
     until(lambda: not server.metric("tandem_open_streams"))
     before = read()
-    forkless = trouble(forks=False)
+    forkless = faulty(forks=False)
     server.stub.Generate(
         pb.GenerateRequest(prompt="a", max_tokens=20, ignore_eos=True, processors=forkless, draft_tokens=2)
     )

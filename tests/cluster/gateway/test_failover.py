@@ -19,8 +19,8 @@ def server(tiny_model, tiny_draft):
         yield running
 
 
-def trouble(seconds):
-    return [pb.Processor(name="trouble", params_json=json.dumps({"seconds": seconds}))]
+def faulty(seconds):
+    return [pb.Processor(name="faulty", params_json=json.dumps({"seconds": seconds}))]
 
 
 def test_every_stream_equals_its_undisturbed_answer_through_kills_and_a_freeze(server):
@@ -35,7 +35,7 @@ def test_every_stream_equals_its_undisturbed_answer_through_kills_and_a_freeze(s
 def test_a_json_answer_goes_on_from_where_its_worker_was_killed(server):
     server.ready_workers(2)
     fields = {"prompt": "a", "seed": 3, "json_schema": json.dumps(chaos.SCHEMA), "draft_tokens": 0}
-    call = server.stub.GenerateStream(pb.GenerateRequest(**fields, processors=trouble(0.05)))
+    call = server.stub.GenerateStream(pb.GenerateRequest(**fields, processors=faulty(0.05)))
     pids = {worker.worker_id: worker.pid for worker in server.status().workers}
     messages = [next(call) for _ in range(3)]
     os.kill(pids[messages[0].worker_id], signal.SIGKILL)
@@ -48,9 +48,9 @@ def test_a_json_answer_goes_on_from_where_its_worker_was_killed(server):
 def test_a_plugin_that_never_returns_costs_its_worker_and_no_other_request(server):
     calm = pb.GenerateRequest(prompt="a", seed=1, max_tokens=20, ignore_eos=True)
     truth = server.stub.Generate(calm).choices[0].token_ids
-    stuck = server.stub.Generate.future(pb.GenerateRequest(prompt="a", processors=trouble(10**6)))
+    stuck = server.stub.Generate.future(pb.GenerateRequest(prompt="a", processors=faulty(10**6)))
     until(lambda: any(worker.running_requests for worker in server.status().workers))
     bystanders = [server.stub.Generate.future(calm) for _ in range(6)]
-    until(lambda: "processor Trouble has not returned for 6 s" in server.log())
+    until(lambda: "processor Faulty has not returned for 6 s" in server.log())
     stuck.cancel()
     assert [bystander.result().choices[0].token_ids for bystander in bystanders] == [truth] * 6

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from benchmarks.support.free_engine import FreeEngine, expected, spell
+from benchmarks.support.free_engine import FreeEngine, detokenize, expected
 from tandem.cluster.answer import join
 from tandem.cluster.gateway import stream as streams
 from tandem.cluster.gateway.failover import RESET_TOKENS
@@ -73,7 +73,7 @@ def test_an_answer_has_no_gap_and_no_repeat_wherever_its_attempts_are_lost(n, lo
     answer, attempts = asyncio.run(scenario())
     for index, choice in enumerate(answer.choices):
         tokens = expected([5], 40, index=index)
-        assert (choice.token_ids, choice.text) == (tokens, spell(tokens))
+        assert (choice.token_ids, choice.text) == (tokens, detokenize(tokens))
         assert [entry.token_id for entry in choice.logprobs] == tokens
     assert answer.usage.completion_tokens == 40 * n
     assert len({attempt.id for attempt in attempts}) == len(attempts)

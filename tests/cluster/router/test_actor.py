@@ -7,7 +7,7 @@ import grpc
 import pytest
 
 from benchmarks.support import free_engine
-from benchmarks.support.free_engine import ask, expected, spell
+from benchmarks.support.free_engine import ask, detokenize, expected
 from benchmarks.support.server import Server, is_running, until, whole
 
 
@@ -44,7 +44,7 @@ class Watched:
         answer = whole([*self.messages, *self.call])
         for index, choice in enumerate(answer.choices):
             tokens = expected([5], self.tokens, index=index)
-            assert (choice.token_ids, choice.text) == (tokens, spell(tokens))
+            assert (choice.token_ids, choice.text) == (tokens, detokenize(tokens))
             assert [entry.token_id for entry in choice.logprobs] == tokens
         return answer
 

@@ -10,7 +10,7 @@ from ray.cluster_utils import Cluster
 
 from benchmarks.support import free_engine
 from benchmarks.support.free_engine import ask, expected
-from benchmarks.support.server import PATIENCE, TANDEM, Server, is_running, until, whole
+from benchmarks.support.server import TANDEM, TIMEOUT, Server, is_running, until, whole
 
 
 class Scenario:
@@ -65,7 +65,7 @@ def test_gateways_share_one_router_and_the_work_of_one_that_dies_is_dropped(scen
 
 def test_a_gateway_with_other_settings_is_refused_by_name(scenario):
     other = scenario.gateway("--max-context", 99)
-    assert other.process.wait(PATIENCE) == 1
+    assert other.process.wait(TIMEOUT) == 1
     assert "max_context is 99 here and None in the deployment" in other.log()
     assert scenario.server.stub.Generate(ask()).usage.completion_tokens == 5
 
@@ -103,7 +103,7 @@ def test_stop_takes_the_actors_down_and_their_gateway_with_them(scenario):
     status = scenario.server.status()
     done = subprocess.run([*TANDEM, "stop", "--address", scenario.cluster.address], capture_output=True, text=True)
     assert (done.returncode, done.stdout) == (0, "Stopped 4 actor(s) of deployment 'default'.\n"), done.stderr
-    assert scenario.server.process.wait(PATIENCE) == 0
+    assert scenario.server.process.wait(TIMEOUT) == 0
     until(lambda: not any(map(is_running, [status.router_pid, *(worker.pid for worker in status.workers)])))
 
 
@@ -115,4 +115,4 @@ def test_losing_the_head_ends_streams_with_unavailable_and_the_gateway_for_its_s
     [head] = scenario.cluster.head_node.all_processes["gcs_server"]
     head.process.send_signal(signal.SIGKILL)
     assert (call.code(), "Ray's head is lost" in call.details()) == (grpc.StatusCode.UNAVAILABLE, True)
-    assert scenario.server.process.wait(PATIENCE) == 1
+    assert scenario.server.process.wait(TIMEOUT) == 1

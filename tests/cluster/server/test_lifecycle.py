@@ -13,7 +13,7 @@ import pytest
 
 from benchmarks.support import free_engine
 from benchmarks.support.free_engine import ask, expected
-from benchmarks.support.server import PATIENCE, Server, until, whole
+from benchmarks.support.server import TIMEOUT, Server, until, whole
 from tandem.protos import inference_pb2 as pb
 
 KEY = "open-sesame"
@@ -23,7 +23,7 @@ def startup_error(*arguments, env=None):
     """The one error line of a server that must not start."""
     server = Server(*arguments, env=env)
     try:
-        assert server.process.wait(PATIENCE) == 1, server.log()
+        assert server.process.wait(TIMEOUT) == 1, server.log()
     finally:
         server.stop()
     *progress, error = server.log().splitlines()
@@ -79,7 +79,7 @@ def test_ctrl_c_while_ray_starts_leaves_no_process_and_no_file(tiny_model):
         folder = watchdog.environ()["HOME"]
         assert os.path.exists(folder)
         os.killpg(server.process.pid, signal.SIGINT)
-        assert server.process.wait(PATIENCE) == 0
+        assert server.process.wait(TIMEOUT) == 0
     finally:
         server.stop()
     assert (server.processes(), os.path.exists(folder), "Traceback" in server.log()) == ([], False, False)
@@ -91,7 +91,7 @@ def test_both_ports_want_tls_and_the_key_and_sigterm_finishes_the_streams(tiny_m
     new_key = ["-newkey", "ec", "-pkeyopt", "ec_paramgen_curve:prime256v1", "-nodes", "-keyout", key]
     subprocess.run([tool("openssl"), "req", "-x509", *new_key, *subject, "-out", cert], check=True, capture_output=True)
     (tmp_path / "api-key").write_text(f"{KEY}\n")
-    flags = ("--tls-cert", cert, "--tls-key", key, "--api-key-file", tmp_path / "api-key", "--drain-timeout", PATIENCE)
+    flags = ("--tls-cert", cert, "--tls-key", key, "--api-key-file", tmp_path / "api-key", "--drain-timeout", TIMEOUT)
     credentials, keyed = grpc.ssl_channel_credentials(cert.read_bytes()), [("authorization", f"Bearer {KEY}")]
     with Server("--model", tiny_model, "--engine", free_engine.NAME, *flags, credentials=credentials) as server:
         for wrong in ([], [("authorization", "Bearer open")], [("authorization", f"Basic {KEY}")]):
@@ -120,6 +120,6 @@ def test_both_ports_want_tls_and_the_key_and_sigterm_finishes_the_streams(tiny_m
         assert whole([first, *short]).choices[0].token_ids == expected([5], 20)
         assert server.process.poll() is None
         holder.cancel()
-        assert server.process.wait(PATIENCE) == 0
+        assert server.process.wait(TIMEOUT) == 0
         assert server.processes() == []
         assert KEY not in server.log()
