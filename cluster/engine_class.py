@@ -3,7 +3,7 @@
 import inspect
 from dataclasses import dataclass
 from importlib import import_module
-from typing import cast
+from typing import Any, cast
 
 from tandem.workers.errors import StartupError, Unimplemented, quote
 from tandem.workers.protocol import Engine
@@ -83,12 +83,10 @@ def _missing(engine: type) -> list[str]:
     return missing
 
 
-def _accepts(function: object, arguments: int) -> bool:
-    if not callable(function):
-        return False
+def _accepts(function: Any, arguments: int) -> bool:
     try:
         inspect.signature(function).bind(*[None] * arguments)
-    except TypeError:
+    except TypeError:  # also if it is not callable
         return False
     except ValueError:  # written in another language, with no signature to read
         pass

@@ -11,17 +11,9 @@ from typing import Any, NoReturn
 import ray
 from ray.exceptions import ActorUnavailableError, RayError
 
+from tandem.cluster.deployment_config import DeploymentConfig
 from tandem.cluster.gateway.stream import Stream
-from tandem.cluster.messages import (
-    Attempt,
-    Cause,
-    Commands,
-    DeploymentConfig,
-    OutputBatch,
-    Overview,
-    PollResult,
-    Returned,
-)
+from tandem.cluster.messages import Attempt, Cause, Commands, OutputBatch, Overview, PollResult, Returned
 from tandem.cluster.outbox import Outbox
 from tandem.cluster.router.standby import RouterElection
 from tandem.cluster.runtime.deployment import Deployment

@@ -5,27 +5,22 @@ import pickle
 import time
 from collections import deque
 from collections.abc import AsyncIterable, Callable
-from typing import Protocol, Self
+from typing import TYPE_CHECKING, Self
 
 from tandem.cluster.answer import Answer, Ledger, join
 from tandem.cluster.gateway.failover import Failover
 from tandem.cluster.gateway.metrics import Metrics
-from tandem.cluster.messages import Attempt, Cause, OutputBatch
+from tandem.cluster.messages import Cause, OutputBatch
 from tandem.workers import limits
 from tandem.workers.errors import DeadlineExceeded, InvalidRequest, RequestError
 from tandem.workers.protocol import Failed, Job, Output, Piece
 
+if TYPE_CHECKING:
+    from tandem.cluster.gateway.router_link import RouterLink
+
 # With this many tokens and logprobs unread, a request leaves its worker until its client has caught up.
 MAX_UNREAD = 8192
 _PART_WEIGHT = 4  # what a buffered part costs besides its tokens, counted in tokens
-
-
-class Submitter(Protocol):
-    """What a stream needs of the router."""
-
-    def submit(self, attempt: Attempt, stream: "Stream") -> None: ...
-
-    def cancel(self, attempt_id: str) -> None: ...
 
 
 class Stream:
@@ -34,7 +29,7 @@ class Stream:
     def __init__(
         self,
         job: Job,
-        router: Submitter,
+        router: "RouterLink",
         metrics: Metrics,
         on_close: Callable[["Stream"], None],
         *,
@@ -64,7 +59,8 @@ class Stream:
         while not self._admitted:
             if self._error:
                 raise self._error
-            await self._wait()
+            self._changed.clear()
+            await self._changed.wait()
 
     def __aiter__(self) -> Self:
         return self
@@ -77,7 +73,8 @@ class Stream:
                 raise StopAsyncIteration
             if self._attempt_id is None:
                 self._submit()
-            await self._wait()
+            self._changed.clear()
+            await self._changed.wait()
         self._stop_expiry()
         parts = [self._unread.popleft()]
         while self._unread and self._unread[0].worker_id == parts[0].worker_id:
@@ -182,10 +179,6 @@ class Stream:
         if self._attempt_id:
             self._router.cancel(self._attempt_id)
             self._attempt_id = None
-
-    async def _wait(self) -> None:
-        self._changed.clear()
-        await self._changed.wait()
 
 
 async def read_whole(parts: AsyncIterable[Answer], *streams: Stream) -> Answer:

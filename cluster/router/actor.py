@@ -8,17 +8,8 @@ from collections import deque
 from dataclasses import dataclass, field
 
 import tandem
-from tandem.cluster.messages import (
-    Cause,
-    Commands,
-    DeploymentConfig,
-    LogLine,
-    OutputBatch,
-    Overview,
-    PollResult,
-    Returned,
-    State,
-)
+from tandem.cluster.deployment_config import DeploymentConfig
+from tandem.cluster.messages import Cause, Commands, LogLine, OutputBatch, Overview, PollResult, Returned, State
 from tandem.cluster.router.dispatch import Dispatcher, WorkerState, serving
 from tandem.cluster.router.supervisor import Supervisor
 from tandem.cluster.router.worker_link import WorkerLink
@@ -91,11 +82,8 @@ class Router:
             self._owners[attempt_id] = session
             self._dispatcher.add(attempt)
             self.dispatch()
-            if (
-                len(self._dispatcher) > self._config.max_queue
-                and not attempt.resumed
-                and attempt_id not in self._placed
-            ):
+            full = len(self._dispatcher) > self._config.max_queue
+            if full and not attempt.resumed and attempt_id not in self._placed:
                 self._cancel(attempt_id)
                 refused.append(attempt_id)
         self.dispatch()
@@ -113,10 +101,7 @@ class Router:
         return result
 
     async def overview(self) -> Overview:
-        supervisor = self._supervisor
-        return Overview(
-            os.getpid(), len(self._dispatcher), supervisor.views(), supervisor.lost, supervisor.start_failure
-        )
+        return self._supervisor.overview(queued=len(self._dispatcher))
 
     def deliver(self, link: WorkerLink, batches: list[OutputBatch]) -> None:
         for batch in batches:
@@ -173,7 +158,7 @@ class Router:
             os._exit(1)  # a gateway starts another, which adopts them
 
     def _fail_queue_in_outage(self) -> None:
-        workers = self._supervisor.views()  # includes workers that are yet to be started, which may be compatible
+        workers = self._supervisor.overview().workers  # with those yet to be started, which may be compatible
         if workers and all(worker.state == State.REFUSED for worker in workers):
             why = f"every worker is refused: {workers[0].detail}"
         elif not self._serving and time.monotonic() - self._last_served > self._config.outage_timeout:

@@ -95,17 +95,14 @@ class Dispatcher:
         # An isolated attempt may crash its worker, so at most half of the workers hold one.
         slots = max(1, len(available) // 2) - sum(worker.is_isolating for worker in workers)
         for attempt in list(self._isolated.values())[: max(0, slots)]:
-            worker = min(
-                (worker for worker in available if not worker.is_isolating),
-                key=lambda worker: worker.choices,
-                default=None,
-            )
+            shared = [worker for worker in available if not worker.is_isolating]
+            worker = min(shared, key=lambda worker: worker.choices, default=None)
             if worker and not worker.attempts:
                 worker.assign(self._isolated.pop(attempt.id))
                 placed.append((attempt.id, worker))
             elif worker:
                 available.remove(worker)  # give it no more until it is empty: a starting worker may never be ready
-        while first := self._queue.first():
+        while first := next(iter(self._queue), None):
             with_room = [worker for worker in available if worker.has_room(first)]
             if not with_room:
                 break

@@ -1,9 +1,10 @@
 """How many workers there are, and what each one gets of a machine."""
 
 from collections.abc import Mapping
+from dataclasses import fields
 
 import tandem
-from tandem.cluster.messages import DeploymentConfig, Placement
+from tandem.cluster.deployment_config import DeploymentConfig, Placement
 from tandem.cluster.settings import Settings
 from tandem.workers.errors import StartupError
 
@@ -44,17 +45,5 @@ def _cores_per_worker(nodes: list[Mapping[str, float]], workers: int) -> int:
 
 
 def make_config(settings: Settings, placement: Placement, can_resume: bool) -> DeploymentConfig:
-    return DeploymentConfig(
-        version=tandem.__version__,
-        engine=settings.engine,
-        engine_config=settings.engine_config().model_dump(),
-        can_resume=can_resume,
-        placement=placement,
-        max_sequences=settings.max_sequences,
-        max_queue=settings.max_queue,
-        heartbeat_timeout=settings.heartbeat_timeout,
-        step_timeout=settings.step_timeout,
-        outage_timeout=settings.outage_timeout,
-        scale_up_after=settings.scale_up_after,
-        scale_down_after=settings.scale_down_after,
-    )
+    copied = settings.model_dump(include={field.name for field in fields(DeploymentConfig)})
+    return DeploymentConfig(tandem.__version__, settings.engine_config().model_dump(), can_resume, placement, **copied)

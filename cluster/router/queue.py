@@ -32,9 +32,6 @@ class RequestQueue:
             self._bucket_of[attempt.id] = bucket
             self._buckets.setdefault(bucket, OrderedDict())[attempt.id] = attempt
 
-    def first(self) -> Attempt | None:
-        return next(iter(self), None)
-
     def take(self, attempt: Attempt) -> None:
         """Remove the first attempt, and move its bucket to the back."""
         if attempt.id in self._bucket_of:

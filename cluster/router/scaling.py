@@ -2,7 +2,7 @@
 
 import math
 
-from tandem.cluster.messages import DeploymentConfig
+from tandem.cluster.deployment_config import DeploymentConfig
 
 SPARE_LOAD = 0.5  # a worker is spare if the others would be no fuller than this without it
 

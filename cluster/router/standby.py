@@ -8,7 +8,7 @@ from typing import Any
 
 import ray
 
-from tandem.cluster.messages import DeploymentConfig
+from tandem.cluster.deployment_config import DeploymentConfig
 from tandem.cluster.router.actor import Router
 from tandem.cluster.runtime.deployment import ROUTER_PREFIX, find_actors
 from tandem.cluster.runtime.ray_internals import HEAD_NODE

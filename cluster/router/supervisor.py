@@ -6,20 +6,12 @@ import os
 import time
 import uuid
 from dataclasses import replace
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any
 
 import ray
 
-from tandem.cluster.messages import (
-    Cause,
-    DeploymentConfig,
-    Identity,
-    OutputBatch,
-    Report,
-    State,
-    WorkerStats,
-    WorkerView,
-)
+from tandem.cluster.deployment_config import DeploymentConfig
+from tandem.cluster.messages import Cause, Identity, Overview, Report, State, WorkerStats, WorkerView
 from tandem.cluster.router.dispatch import serving
 from tandem.cluster.router.scaling import Scaler
 from tandem.cluster.router.worker_link import Superseded, WorkerLink
@@ -28,26 +20,17 @@ from tandem.cluster.runtime.ray_internals import draining_nodes
 from tandem.cluster.tasks import in_thread
 from tandem.cluster.worker.actor import Worker
 
+if TYPE_CHECKING:
+    from tandem.cluster.router.actor import Router
+
 ADOPTION_SECONDS = 0.5
 PING_SECONDS = 0.25
 MAX_BACKOFF = 60.0
 REFUSAL_SECONDS = 300.0  # after which a refused worker is replaced, in case its node has been fixed
 
 
-class RouterCallbacks(Protocol):
-    """What the supervisor needs of the router."""
-
-    def deliver(self, link: WorkerLink, batches: list[OutputBatch]) -> None: ...
-
-    def return_attempts(self, link: WorkerLink, cause: Cause, detail: str) -> None: ...
-
-    def log(self, level: int, text: str) -> None: ...
-
-    def dispatch(self) -> None: ...
-
-
 class Supervisor:
-    def __init__(self, config: DeploymentConfig, router: RouterCallbacks) -> None:
+    def __init__(self, config: DeploymentConfig, router: "Router") -> None:
         self.links: list[WorkerLink] = []
         self.registry: dict[str, str] | None = None  # the gateways', which workers must match
         self.adopted = asyncio.Event()
@@ -75,12 +58,14 @@ class Supervisor:
             await asyncio.sleep(0.01)
         self.adopted.set()
 
-    def views(self) -> list[WorkerView]:
+    def overview(self, queued: int = 0) -> Overview:
         """Includes workers that are yet to be started, so that the cause of a failed start is shown."""
         due = WorkerView("", Identity(), State.STARTING, "due", 0, WorkerStats())
-        views = [link.view() for link in self.links] + [due] * (self._scaler.target - len(self._active()))
+        views = [WorkerView(w.id, w.identity, w.state, w.detail, len(w.attempts), w.stats) for w in self.links]
+        views += [due] * (self._scaler.target - len(self._active()))
         failure = self.start_failure and f"; the last one failed: {self.start_failure}"
-        return [replace(view, detail=view.detail + failure) if view.state == State.STARTING else view for view in views]
+        views = [replace(one, detail=one.detail + failure) if one.state == State.STARTING else one for one in views]
+        return Overview(os.getpid(), queued, views, self.lost, self.start_failure)
 
     async def reconcile(self, queued_choices: int) -> None:
         """Start or drain workers until there are as many as the load needs."""

@@ -4,25 +4,22 @@ import asyncio
 import math
 import uuid
 from functools import partial
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any
 
 from ray.exceptions import ActorUnavailableError, RayError
 
-from tandem.cluster.messages import DeploymentConfig, Identity, Report, State, WorkerView
+from tandem.cluster.deployment_config import DeploymentConfig
+from tandem.cluster.messages import Identity, Report, State
 from tandem.cluster.router.dispatch import WorkerState
 from tandem.cluster.runtime import ray_internals
 from tandem.cluster.tasks import HeartbeatTimer, race
 
+if TYPE_CHECKING:
+    from tandem.cluster.router.supervisor import Supervisor
+
 
 class Superseded(Exception):
     """Another router has adopted the worker."""
-
-
-class Listener(Protocol):
-    def on_report(self, link: "WorkerLink", report: Report) -> None: ...
-
-    def on_disconnect(self, link: "WorkerLink", reason: str) -> None:
-        """The session is over: nothing more comes for the attempts that it held."""
 
 
 class WorkerLink(WorkerState):
@@ -42,12 +39,9 @@ class WorkerLink(WorkerState):
         self._config = config
         self._heartbeat = HeartbeatTimer()
 
-    def view(self) -> WorkerView:
-        return WorkerView(self.id, self.identity, self.state, self.detail, len(self.attempts), self.stats)
-
-    async def run(self, listener: Listener) -> str:
+    async def run(self, supervisor: "Supervisor") -> str:
         """Run until the worker must be replaced, and return the reason."""
-        reason = await race(self._run_sessions(listener), self._heartbeat.exceeds(self._timeout))
+        reason = await race(self._run_sessions(supervisor), self._heartbeat.exceeds(self._timeout))
         return reason or f"it has been silent for {self._timeout():g} s"
 
     async def ping(self, seconds: float) -> None:
@@ -65,7 +59,7 @@ class WorkerLink(WorkerState):
         loading = self.registry is None and not self.has_served and (self.identity.pid or not self.adopted)
         return max(self._config.heartbeat_timeout, self._config.step_timeout if loading else 0)
 
-    async def _run_sessions(self, listener: Listener) -> str:
+    async def _run_sessions(self, supervisor: "Supervisor") -> str:
         while True:
             session = uuid.uuid4().hex
             try:
@@ -73,14 +67,14 @@ class WorkerLink(WorkerState):
                 if self.state == State.STARTING:
                     self.detail = "loading"
                 sending = self.outbox.run(partial(self.actor.send.remote, session))
-                return str(await race(self._poll(session, listener), sending))
+                return str(await race(self._poll(session, supervisor), sending))
             except ActorUnavailableError:  # dead or only unreachable: the next call shows which
-                listener.on_disconnect(self, "its process ended or cannot be reached")
+                supervisor.on_disconnect(self, "its process ended or cannot be reached")
                 await asyncio.sleep(0.2)
             except RayError as error:
                 return _cause(error)
 
-    async def _poll(self, session: str, listener: Listener) -> str:
+    async def _poll(self, session: str, supervisor: "Supervisor") -> str:
         while True:
             report: Report | None = await self.actor.poll.remote(session)
             if report is None:
@@ -89,7 +83,7 @@ class WorkerLink(WorkerState):
             self.has_reported, self.unresponsive, self.stats = True, False, report.stats
             if report.registry is not None:
                 self.registry = report.registry
-            listener.on_report(self, report)
+            supervisor.on_report(self, report)
             if report.fault:
                 self.faulted = True
                 return report.fault

@@ -76,9 +76,8 @@ class Deployment:
         self._delete_records()
         stopped: set[str] = set()
         while actors := find_actors():
-            for name in sorted(actors, key=lambda name: not name.startswith(ROUTER_PREFIX)):
-                if actors[name]:
-                    ray.kill(actors[name])
+            for name in sorted(filter(actors.get, actors), key=lambda name: not name.startswith(ROUTER_PREFIX)):
+                ray.kill(actors[name])
             stopped.update(actors)
             time.sleep(0.2)
         return len(stopped)

@@ -9,8 +9,9 @@ from dataclasses import asdict
 from typing import TYPE_CHECKING
 
 import tandem
+from tandem.cluster.deployment_config import DeploymentConfig, Placement
 from tandem.cluster.engine_class import DEFAULT_ENGINE
-from tandem.cluster.messages import DeploymentConfig, Overview, Placement, State
+from tandem.cluster.messages import Overview, State
 from tandem.cluster.router.placement import make_config, place
 from tandem.cluster.settings import Settings
 from tandem.workers.checkpoint.hub import WEIGHT_FILES, fetch

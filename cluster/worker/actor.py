@@ -10,8 +10,9 @@ from collections import deque
 import ray
 
 import tandem
+from tandem.cluster.deployment_config import DeploymentConfig
 from tandem.cluster.engine_class import load_engine_class
-from tandem.cluster.messages import Commands, DeploymentConfig, Identity, LogLine, OutputBatch, Report
+from tandem.cluster.messages import Commands, Identity, LogLine, OutputBatch, Report
 from tandem.cluster.runtime.private_ray import restore_home
 from tandem.cluster.worker.engine_loop import EngineLoop
 from tandem.workers.config import EngineConfig
@@ -61,9 +62,7 @@ class Worker:
         if (collected := loop.collect(session, self._config.poll_seconds)) is None:
             return None
         outputs, ended = collected
-        batches = [
-            OutputBatch(job_id, pickle.dumps(some), job_id in ended, self._id) for job_id, some in outputs.items()
-        ]
+        batches = [OutputBatch(key, pickle.dumps(some), key in ended, self._id) for key, some in outputs.items()]
         registry = None
         if loop.ready and self._registry_sent_in != session:
             registry, self._registry_sent_in = dict(loop.registry), session

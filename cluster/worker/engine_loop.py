@@ -148,9 +148,8 @@ class EngineLoop:
     def _read_stats(self, engine: Engine) -> None:
         if read := getattr(engine, "stats", None):
             stats = read()
-            self.stats = WorkerStats(
-                str(stats.device), *(int(getattr(stats, name)) for name in WorkerStats._fields[1:])
-            )
+            counts = (int(getattr(stats, name)) for name in WorkerStats._fields[1:])
+            self.stats = WorkerStats(str(stats.device), *counts)
             self.registry = stats.registry
 
     def _publish(self, outputs: list[Output], urgent: bool) -> None:
