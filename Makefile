@@ -29,6 +29,7 @@ lint: install
 
 protos: install
 	$(PROTOC) --python_out=. --pyi_out=. --grpc_python_out=.
+	$(BIN)/python scripts/write_options.py > cluster/client/options.py
 
 # Pins what .venv holds now. The CUDA libraries follow from the torch build, so they stay out.
 constraints:

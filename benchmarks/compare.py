@@ -23,7 +23,7 @@ from benchmarks.comparison.workloads import GREEDY, NOTICE, REWRITE, SAMPLED, ST
 from tandem.cluster.cli.bench.prompts import load_prompts
 from tandem.cluster.cli.bench.report import chip_name
 from tandem.cluster.cli.bench.timing import Contender, Prompt, Timing, by_task, run, summarize, timed
-from tandem.cluster.client.options import conversation
+from tandem.cluster.request_builder import conversation
 from tandem.workers.checkpoint.hub import fetch
 from tandem.workers.checkpoint.model_info import ModelInfo
 from tandem.workers.config import DEFAULT_DRAFT, DEFAULT_MODEL

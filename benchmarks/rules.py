@@ -11,7 +11,7 @@ from unittest.mock import patch
 from benchmarks.comparison.workloads import STRUCTURED, asking
 from tandem.cluster.cli.bench.prompts import load_prompts
 from tandem.cluster.cli.bench.timing import Prompt
-from tandem.cluster.client.options import build_request
+from tandem.cluster.request_builder import build_request
 from tandem.workers.config import EngineConfig
 from tandem.workers.engine import SpeculativeEngine
 from tandem.workers.processors.chain import Chain

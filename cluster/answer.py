@@ -1,11 +1,16 @@
-"""An answer as every door gives it: in parts that join to the whole. Fields mean what `inference.proto` says."""
+"""An answer, in parts that join to the whole. Fields mean what `inference.proto` says."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
+from typing import Any, Generic, Literal, TypeVar
 
 from tandem.workers.protocol import Finished, FinishReason, Job, Logprob, Origin, Piece, Progress
 
 LARGE_ANSWER = 2048  # past this size, serialising on the event loop would stall other streams
+
+Parsed = TypeVar("Parsed")
+Reason = Literal["stop", "length"]
+REASONS: dict[int, Reason] = {FinishReason.STOP: "stop", FinishReason.LENGTH: "length"}
 
 
 @dataclass(slots=True)
@@ -18,26 +23,24 @@ class Usage:
     target_steps: int = 0
     migrations: int = 0
 
+    @property
+    def acceptance(self) -> float | None:
+        """The share of proposals that the target agreed with, if there were any."""
+        return self.accepted_tokens / self.drafted_tokens if self.drafted_tokens else None
+
 
 @dataclass(slots=True)
-class Choice:
+class Choice(Generic[Parsed]):
+    """One answer, or in a stream the next piece of one."""
+
     index: int = 0
     text: str = ""
     token_ids: list[int] = field(default_factory=list)
     logprobs: list[Logprob] = field(default_factory=list)
     origins: list[Origin] = field(default_factory=list)
-    finish_reason: FinishReason | None = None
+    finish_reason: Reason | None = None
     matched_stop: str = ""
-
-    def extend(self, more: "Choice | Piece") -> None:
-        self.text += more.text
-        self.token_ids += more.token_ids
-        self.logprobs += more.logprobs
-        self.origins += more.origins
-        if isinstance(more, Finished):
-            self.finish_reason, self.matched_stop = more.reason, more.matched_stop
-        elif isinstance(more, Choice) and more.finish_reason:
-            self.finish_reason, self.matched_stop = more.finish_reason, more.matched_stop
+    parsed: Parsed = None  # type: ignore[assignment]  # an instance of the client's `schema` class, if it gave one
 
 
 @dataclass(slots=True)
@@ -45,7 +48,7 @@ class Answer:
     """A whole answer, or one part of a stream. Only the whole and the last part have `usage`."""
 
     request_id: str = ""
-    choices: list[Choice] = field(default_factory=list)
+    choices: list[Choice[Any]] = field(default_factory=list)
     usage: Usage | None = None
     worker_id: str = ""
 
@@ -55,6 +58,11 @@ class Answer:
         return sum(len(c.token_ids) + sum(1 + len(own.top) for own in c.logprobs) for c in self.choices)
 
 
+def finite(logprob: float) -> float:
+    """JSON has no infinity. OpenAI's API writes -9999 for a token that cannot be drawn."""
+    return logprob if logprob > -9999 else -9999.0
+
+
 def join(parts: Iterable[Answer]) -> Answer:
     """Consecutive parts of one stream as one, with its choices in order."""
     parts = list(parts)
@@ -62,16 +70,24 @@ def join(parts: Iterable[Answer]) -> Answer:
     return replace(last, choices=_by_index(choice for part in parts for choice in part.choices))
 
 
-def _by_index(pieces: Iterable[Choice | Piece]) -> list[Choice]:
-    choices: dict[int, Choice] = {}
+def _by_index(pieces: Iterable[Choice[Any] | Piece]) -> list[Choice[Any]]:
+    choices: dict[int, Choice[Any]] = {}
     for piece in pieces:
         if piece.index not in choices:
             choices[piece.index] = Choice(piece.index)
-        choices[piece.index].extend(piece)
+        choice = choices[piece.index]
+        choice.text += piece.text
+        choice.token_ids += piece.token_ids
+        choice.logprobs += piece.logprobs
+        choice.origins += piece.origins
+        if isinstance(piece, Finished):
+            choice.finish_reason, choice.matched_stop = REASONS.get(piece.reason), piece.matched_stop
+        elif isinstance(piece, Choice) and piece.finish_reason:
+            choice.finish_reason, choice.matched_stop = piece.finish_reason, piece.matched_stop
     return [choices[index] for index in sorted(choices)]
 
 
-class Ledger:
+class JobProgress:
     """What has been received of one job: enough to sum its usage, and to go on with it on another worker."""
 
     def __init__(self, job: Job) -> None:

@@ -7,59 +7,65 @@ from difflib import get_close_matches
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, SecretStr, ValidationError, field_validator, model_validator
-from pydantic_settings import BaseSettings, PydanticBaseSettingsSource, SettingsConfigDict, SettingsError
+from pydantic import BaseModel, Field, SecretStr, ValidationError, field_validator, model_validator
+from pydantic_settings import BaseSettings, SettingsConfigDict, SettingsError
 
 from tandem.cluster.engine_class import DEFAULT_ENGINE
 from tandem.cluster.settings_file import read_settings
-from tandem.workers.config import EngineConfig
+from tandem.workers.config import EngineConfig, model_flag, worker_flag
 from tandem.workers.errors import StartupError, explain, quote
+from tandem.workers.fields import FlagGroup
 
 PREFIX = "TANDEM_"
-
-# What one gateway may choose for itself. All gateways of a deployment agree on the rest.
-GATEWAY_SETTINGS = frozenset(
-    {"address", "name", "host", "port", "http_port", "api_key", "api_key_file", "tls_cert", "tls_key"}
-    | {"drain_delay", "drain_timeout", "log_level"}
-)
 
 Port = Annotated[int, Field(ge=0, le=65535)]
 Seconds = Annotated[float, Field(ge=0, le=10**7)]
 Timeout = Annotated[float, Field(ge=1, le=10**7)]
+_ports, _ray = FlagGroup("Ports"), FlagGroup("Ray")
 
 
-class Settings(BaseSettings, EngineConfig):
-    """`docs/configuration.md` says what each one means."""
+class GatewaySettings(BaseModel):
+    """What one gateway may choose for itself. All gateways of a deployment agree on the rest."""
+
+    host: str = _ports("127.0.0.1", "Where to listen.", metavar="ADDRESS", min_length=1)
+    port: Port = _ports(50051, "gRPC; 0 picks a free one.")
+    http_port: Port = _ports(8000, "OpenAI API, probes and metrics.")
+    api_key: SecretStr | None = _ports(None, "What clients must send. Safer as TANDEM_API_KEY.", metavar="KEY")
+    api_key_file: Path | None = _ports(None, "A file that holds the key.", metavar="FILE")
+    tls_cert: Path | None = _ports(None, "A PEM certificate chain, for both ports.", metavar="FILE")
+    tls_key: Path | None = _ports(None, "Its private key.", metavar="FILE")
+    drain_delay: Seconds = _ports(0.0, "Keep accepting after SIGTERM. Default: 0.", metavar="S")
+    drain_timeout: Seconds = _ports(60.0, "Then wait for streams.", metavar="S")
+    log_level: Literal["debug", "info", "warning", "error"] = _ports(
+        "info", "debug, info, warning or error.", metavar="LEVEL"
+    )
+
+    address: str | None = _ray(
+        None, "A cluster to join. Default: a private Ray.", metavar="auto|HOST:PORT", min_length=1
+    )
+    name: str = _ray(
+        "default", "Which deployment on that cluster.", metavar="NAME", pattern=r"^[A-Za-z0-9][A-Za-z0-9._-]{0,62}$"
+    )
+
+
+class Settings(BaseSettings, GatewaySettings, EngineConfig):
+    """Each field is a flag, a variable and a key of the file. `docs/configuration.md` says what it means."""
 
     model_config = SettingsConfigDict(
         env_prefix=PREFIX, env_ignore_empty=True, extra="forbid", frozen=True, allow_inf_nan=False
     )
 
-    engine: str = DEFAULT_ENGINE
+    engine: str = model_flag(DEFAULT_ENGINE, "An engine of your own. Default: Tandem's.", metavar="MODULE:CLASS")
 
-    workers: int | None = Field(default=None, ge=1, le=4096)
-    max_workers: int | None = Field(default=None, ge=1, le=4096)
-    worker_gpus: float = Field(default=1.0, ge=0.01, le=1)
-    max_queue: int = Field(default=1024, ge=0)
-    heartbeat_timeout: Timeout = 15.0
-    step_timeout: Timeout = 120.0
-    outage_timeout: Timeout = 600.0
-    scale_up_after: Seconds = 5.0
-    scale_down_after: Seconds = 300.0
-
-    address: str | None = Field(default=None, min_length=1)
-    name: str = Field(default="default", pattern=r"^[A-Za-z0-9][A-Za-z0-9._-]{0,62}$")
-
-    host: str = Field(default="127.0.0.1", min_length=1)
-    port: Port = 50051
-    http_port: Port = 8000
-    api_key: SecretStr | None = None
-    api_key_file: Path | None = None
-    tls_cert: Path | None = None
-    tls_key: Path | None = None
-    drain_delay: Seconds = 0.0
-    drain_timeout: Seconds = 60.0
-    log_level: Literal["debug", "info", "warning", "error"] = "info"
+    workers: int | None = worker_flag(None, "The fewest. Default: 1, or one per GPU of this machine.", ge=1, le=4096)
+    max_workers: int | None = worker_flag(None, "Scale up to this many with the queue.", ge=1, le=4096)
+    worker_gpus: float = worker_flag(1.0, "The part of a GPU that each gets.", ge=0.01, le=1)
+    max_queue: int = worker_flag(1024, "Most requests that wait for a worker.", ge=0)
+    heartbeat_timeout: Timeout = worker_flag(15.0, "Replace a worker that is silent this long.", metavar="S")
+    step_timeout: Timeout = worker_flag(120.0, "The longest step.", metavar="S")
+    outage_timeout: Timeout = worker_flag(600.0, "Longest wait with no worker.", metavar="S")
+    scale_up_after: Seconds = worker_flag(5.0, "Add a worker once requests have queued this long.", metavar="S")
+    scale_down_after: Seconds = worker_flag(300.0, "Remove a worker that is spare this long.", metavar="S")
 
     @classmethod
     def load(cls, flags: Mapping[str, Any], file: Path | None = None) -> "Settings":
@@ -75,17 +81,6 @@ class Settings(BaseSettings, EngineConfig):
             raise StartupError(explain(error)) from None
         except SettingsError:  # the one variable that holds JSON
             raise StartupError(f'{PREFIX}PLUGINS must be JSON, such as {{"boost": "my_plugin:Boost"}}') from None
-
-    @classmethod
-    def settings_customise_sources(
-        cls,
-        settings_cls: type[BaseSettings],
-        init_settings: PydanticBaseSettingsSource,
-        env_settings: PydanticBaseSettingsSource,
-        dotenv_settings: PydanticBaseSettingsSource,
-        file_secret_settings: PydanticBaseSettingsSource,
-    ) -> tuple[PydanticBaseSettingsSource, ...]:
-        return init_settings, env_settings
 
     @field_validator("log_level", "device", "quantize", mode="before")
     @classmethod
@@ -126,7 +121,7 @@ class Settings(BaseSettings, EngineConfig):
 
     def shared(self) -> dict[str, Any]:
         """What all gateways of one deployment must agree on."""
-        values = self.model_dump(mode="json", exclude=set(GATEWAY_SETTINGS))
+        values = self.model_dump(mode="json", exclude=set(GatewaySettings.model_fields))
         config = self.engine_config()
         return values | {"model": config.model, "draft": config.draft_source}
 

@@ -1,11 +1,12 @@
-"""The YAML file of settings. Values stay text, so each is read by its setting's type and never guessed at."""
+"""The YAML file of settings. Values stay text, so each is read by its setting's type and not by YAML's rules."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator, Mapping
 from difflib import get_close_matches
 from pathlib import Path
-from typing import Any
+from typing import Any, get_origin
 
 import yaml
+from pydantic.fields import FieldInfo
 
 from tandem.workers.errors import StartupError, quote
 
@@ -17,8 +18,8 @@ class _Fault(Exception):
         super().__init__(f"line {node.start_mark.line + 1}: {problem}")
 
 
-def read_settings(path: Path, known: Collection[str]) -> dict[str, Any]:
-    """The file's settings by name. A key may be spelled as its flag is; one with no value is left out."""
+def read_settings(path: Path, known: Mapping[str, FieldInfo]) -> dict[str, Any]:
+    """The file's settings by name. A key may have hyphens, as its flag has; one with no value is left out."""
     try:
         content = path.expanduser().read_bytes()
         if not content.strip():
@@ -39,7 +40,7 @@ def read_settings(path: Path, known: Collection[str]) -> dict[str, Any]:
         raise StartupError(f"{path} is not YAML text: save it as UTF-8") from None
 
 
-def _settings(root: yaml.Node, known: Collection[str]) -> dict[str, Any]:
+def _settings(root: yaml.Node, known: Mapping[str, FieldInfo]) -> dict[str, Any]:
     values: dict[str, Any] = {}
     for key, value in _entries(root):
         name = key.value.strip().lower().replace("-", "_")
@@ -52,8 +53,8 @@ def _settings(root: yaml.Node, known: Collection[str]) -> dict[str, Any]:
             raise _Fault(key, "api_key has no value: give it one, or remove the line to serve without a key")
         if value.tag == _NULL:
             values[name] = None
-        elif name == "plugins":
-            values[name] = {plugin.value: _text(plugin, target) for plugin, target in _entries(value)}
+        elif get_origin(known[name].annotation) is dict:
+            values[name] = {entry.value: _text(entry, text) for entry, text in _entries(value)}
         else:
             values[name] = _text(key, value)
     return {name: value for name, value in values.items() if value is not None}

@@ -1,31 +1,24 @@
 """Requests, answers and errors to and from the messages of `inference.proto`, for server and client alike."""
 
-from dataclasses import asdict, fields
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, TypeVar
 
 from google.protobuf.message import Message
 
-from tandem.cluster.answer import Answer, Choice, Usage
+from tandem.cluster.answer import REASONS, Answer, Choice, Usage
 from tandem.protos import inference_pb2 as pb
 from tandem.workers import errors, limits
-from tandem.workers.protocol import FinishReason, Logprob, Origin
+from tandem.workers.protocol import Logprob, Origin
 from tandem.workers.request import Request
 
 # An answer with many choices and logprobs can be far larger than any request.
 CHANNEL_OPTIONS = (("grpc.max_receive_message_length", -1), ("grpc.max_send_message_length", -1))
 SERVICE = pb.DESCRIPTOR.services_by_name["Inference"].full_name
 
-_ERRORS = {
-    kind.code: kind
-    for kind in (
-        errors.InvalidRequest,
-        errors.Unimplemented,
-        errors.Overloaded,
-        errors.Unavailable,
-        errors.DeadlineExceeded,
-        errors.Unauthenticated,
-    )
-}
+Target = TypeVar("Target")
+_ANSWER, _CHOICE, _USAGE = (tuple(m.DESCRIPTOR.fields_by_name) for m in (pb.GenerateResponse, pb.Choice, pb.Usage))
+_REASON_NUMBERS: dict[str | None, int] = {reason: number for number, reason in REASONS.items()}
+_ERRORS = {kind.code: kind for kind in errors.RequestError.__subclasses__() if kind.code != errors.RequestError.code}
 
 
 def error_from_code(code: str, message: str) -> errors.RequestError:
@@ -48,7 +41,7 @@ def _plain(name: str, value: Any) -> Any:
     # The length is checked first: copying a list of millions would stall other requests.
     if len(value) > (most := _most_items(name)):
         raise errors.InvalidRequest(f"{name}: must have at most {most} items (got {len(value)})")
-    if name == "logit_bias":
+    if isinstance(value, Mapping):
         return dict(value)
     if isinstance(value[0], Message):
         return [{field.name: getattr(item, field.name) for field in item.DESCRIPTOR.fields} for item in value]
@@ -60,44 +53,35 @@ def _most_items(name: str) -> int:
     return next((rule.max_length for rule in rules if hasattr(rule, "max_length")), limits.MAX_PROMPT_CHARS)
 
 
+def _copy(source: Any, kind: Callable[..., Target], names: Iterable[str], **converted: Any) -> Target:
+    """A message as its dataclass, or the reverse. Both have the fields `names`, and most need no conversion."""
+    return kind(**{name: getattr(source, name) for name in names if name not in converted}, **converted)
+
+
 def answer_to_proto(answer: Answer) -> pb.GenerateResponse:
-    return pb.GenerateResponse(
-        request_id=answer.request_id,
-        choices=map(_choice_to_proto, answer.choices),
-        usage=pb.Usage(**asdict(answer.usage)) if answer.usage else None,
-        worker_id=answer.worker_id,
-    )
+    usage = answer.usage and _copy(answer.usage, pb.Usage, _USAGE)
+    return _copy(answer, pb.GenerateResponse, _ANSWER, choices=map(_choice_to_proto, answer.choices), usage=usage)
 
 
 def answer_from_proto(message: pb.GenerateResponse) -> Answer:
-    usage = None
-    if message.HasField("usage"):
-        usage = Usage(**{field.name: getattr(message.usage, field.name) for field in fields(Usage)})
-    return Answer(message.request_id, list(map(_choice_from_proto, message.choices)), usage, message.worker_id)
+    usage = _copy(message.usage, Usage, _USAGE) if message.HasField("usage") else None
+    return _copy(message, Answer, _ANSWER, choices=list(map(_choice_from_proto, message.choices)), usage=usage)
 
 
 def _choice_to_proto(choice: Choice) -> pb.Choice:
-    # Tandem's enums are numbered as on the wire.
-    enums: dict[str, Any] = {"origins": choice.origins, "finish_reason": choice.finish_reason}
-    return pb.Choice(
-        index=choice.index,
-        text=choice.text,
-        token_ids=choice.token_ids,
-        logprobs=map(_logprob_to_proto, choice.logprobs),
-        matched_stop=choice.matched_stop,
-        **enums,
-    )
+    logprobs, reason = map(_logprob_to_proto, choice.logprobs), _REASON_NUMBERS.get(choice.finish_reason)
+    return _copy(choice, pb.Choice, _CHOICE, logprobs=logprobs, finish_reason=reason)
 
 
 def _choice_from_proto(message: pb.Choice) -> Choice:
-    return Choice(
-        index=message.index,
-        text=message.text,
+    return _copy(
+        message,
+        Choice,
+        _CHOICE,
         token_ids=list(message.token_ids),
         logprobs=list(map(_logprob_from_proto, message.logprobs)),
         origins=list(map(Origin, message.origins)),
-        finish_reason=FinishReason(message.finish_reason) if message.finish_reason else None,
-        matched_stop=message.matched_stop,
+        finish_reason=REASONS.get(message.finish_reason),
     )
 
 

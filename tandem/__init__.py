@@ -6,93 +6,56 @@ Names load on first use, so that `import tandem` brings in neither torch nor Ray
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+# `as` tells a type checker that a name is exported.
+# isort: off
 if TYPE_CHECKING:
-    from tandem.cluster.client.llm import LLM
-    from tandem.cluster.client.options import Options
-    from tandem.cluster.client.remote import AsyncClient, Client
+    from tandem.cluster.answer import Choice as Choice, Usage as Usage
+    from tandem.cluster.client.llm import LLM as LLM
+    from tandem.cluster.client.options import Options as Options
+    from tandem.cluster.client.remote import AsyncClient as AsyncClient, Client as Client
     from tandem.cluster.client.results import (
-        AsyncStream,
-        Choice,
-        Completion,
-        ParseError,
-        ProcessorInfo,
-        Stream,
-        Usage,
+        AsyncStream as AsyncStream,
+        Completion as Completion,
+        ParseError as ParseError,
+        ProcessorInfo as ProcessorInfo,
+        Stream as Stream,
     )
-    from tandem.workers.config import EngineConfig
+    from tandem.workers.config import EngineConfig as EngineConfig
     from tandem.workers.errors import (
-        DeadlineExceeded,
-        InvalidRequest,
-        Overloaded,
-        ProcessorError,
-        RequestError,
-        StartupError,
-        TandemError,
-        Unauthenticated,
-        Unavailable,
-        Unimplemented,
+        DeadlineExceeded as DeadlineExceeded,
+        InvalidRequest as InvalidRequest,
+        Overloaded as Overloaded,
+        ProcessorError as ProcessorError,
+        RequestError as RequestError,
+        StartupError as StartupError,
+        TandemError as TandemError,
+        Unauthenticated as Unauthenticated,
+        Unavailable as Unavailable,
+        Unimplemented as Unimplemented,
     )
-    from tandem.workers.processors.base import LogitsProcessor, TokenId, Tokens
+    from tandem.workers.processors.base import LogitsProcessor as LogitsProcessor, TokenId as TokenId, Tokens as Tokens
     from tandem.workers.protocol import (
-        Engine,
-        EngineStats,
-        Failed,
-        Finished,
-        FinishReason,
-        Job,
-        Logprob,
-        Origin,
-        Output,
-        Piece,
-        Progress,
+        Engine as Engine,
+        EngineStats as EngineStats,
+        Failed as Failed,
+        Finished as Finished,
+        FinishReason as FinishReason,
+        Job as Job,
+        Logprob as Logprob,
+        Origin as Origin,
+        Output as Output,
+        Piece as Piece,
+        Progress as Progress,
     )
-    from tandem.workers.request import Request
+    from tandem.workers.request import Request as Request
 
 __version__ = "0.1.0"
-__all__ = [
-    "LLM",
-    "AsyncClient",
-    "AsyncStream",
-    "Choice",
-    "Client",
-    "Completion",
-    "DeadlineExceeded",
-    "Engine",
-    "EngineConfig",
-    "EngineStats",
-    "Failed",
-    "FinishReason",
-    "Finished",
-    "InvalidRequest",
-    "Job",
-    "LogitsProcessor",
-    "Logprob",
-    "Options",
-    "Origin",
-    "Output",
-    "Overloaded",
-    "ParseError",
-    "Piece",
-    "ProcessorError",
-    "ProcessorInfo",
-    "Progress",
-    "Request",
-    "RequestError",
-    "StartupError",
-    "Stream",
-    "TandemError",
-    "TokenId",
-    "Tokens",
-    "Unauthenticated",
-    "Unavailable",
-    "Unimplemented",
-    "Usage",
-]
 
-_HOMES = {
+_MODULES = {
     "cluster.client.remote": "AsyncClient Client",
     "cluster.client.options": "Options",
-    "cluster.client.results": "AsyncStream Choice Completion ParseError ProcessorInfo Stream Usage",
+    "cluster.answer": "Choice Usage",
+    "cluster.client.results": "AsyncStream Completion ParseError ProcessorInfo Stream",
     "cluster.client.llm": "LLM",
     "workers.config": "EngineConfig",
     "workers.errors": "DeadlineExceeded InvalidRequest Overloaded ProcessorError RequestError StartupError "
@@ -103,15 +66,15 @@ _HOMES = {
 }
 
 if not TYPE_CHECKING:  # or a type checker would accept any misspelt name
+    __all__ = sorted(name for names in _MODULES.values() for name in names.split())
 
     def __getattr__(name: str) -> Any:
         if name in ("adapters", "testing"):
             return import_module(f"tandem.{name}")
-        for home, names in _HOMES.items():
+        for module, names in _MODULES.items():
             if name in names.split():
-                return getattr(import_module(f"tandem.{home}"), name)
+                return getattr(import_module(f"tandem.{module}"), name)
         raise AttributeError(f"module 'tandem' has no attribute {name!r}")
 
-
-def __dir__() -> list[str]:
-    return [*__all__, "__version__"]
+    def __dir__() -> list[str]:
+        return [*__all__, "__version__"]

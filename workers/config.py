@@ -2,39 +2,36 @@
 
 from typing import Literal
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict
+
+from tandem.workers.fields import FlagGroup
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 DEFAULT_DRAFT = "HuggingFaceTB/SmolLM2-135M-Instruct"
 NGRAM, NO_DRAFT = "ngram", "none"
 
+model_flag, worker_flag = FlagGroup("Model"), FlagGroup("Workers")
+
 
 class EngineConfig(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True)
 
-    model: str = Field(default=DEFAULT_MODEL, min_length=1, description="The target: a hub id or a folder.")
-    draft: str | None = Field(
-        default=None,
-        min_length=1,
-        description="A hub id, a folder, 'ngram' or 'none'. Unset: the default model's draft, else 'ngram'.",
+    model: str = model_flag(DEFAULT_MODEL, "The target: a hub id or a folder.", metavar="ID_OR_DIR", min_length=1)
+    draft: str | None = model_flag(
+        None, "A model, ngram or none. Default: ngram, or the default model's draft.", metavar="SOURCE", min_length=1
     )
-    device: Literal["auto", "cpu", "cuda"] = Field(default="auto", description="Where the models run.")
-    threads: int | None = Field(default=None, ge=1, description="CPU threads of one worker. Unset: its share.")
-    quantize: Literal["int8"] | None = Field(default=None, description="Round the target's weights to 8 bits.")
-    max_context: int | None = Field(
-        default=None, ge=2, description="Most tokens of prompt and answer together. Unset: the model's."
+    quantize: Literal["int8"] | None = model_flag(None, "Round the target's weights to 8 bits.", metavar="int8")
+    max_context: int | None = model_flag(None, "Most tokens of prompt and answer. Default: the model's.", ge=2)
+    plugins: dict[str, str] = model_flag({}, "A further processor.", "--plugin", metavar="NAME=MODULE:CLASS")
+
+    device: Literal["auto", "cpu", "cuda"] = worker_flag("auto", "Where the models run.", metavar="auto|cpu|cuda")
+    threads: int | None = worker_flag(None, "CPU threads of each. Default: its share of the cores.", ge=1)
+    memory_share: float = worker_flag(
+        1.0, "The part of its device's memory that each plans on. Default: its share.", gt=0, le=1
     )
-    kv_cache_tokens: int | None = Field(
-        default=None, ge=2, description="Tokens that one worker's KV pool holds. Unset: sized from memory."
-    )
-    memory_share: float = Field(
-        default=1.0, gt=0, le=1, description="The part of its machine's or GPU's memory that one worker may plan on."
-    )
-    step_tokens: int | None = Field(
-        default=None, ge=1, description="Most prompt tokens in one pass of the target. Unset: 256, or 1024 on a GPU."
-    )
-    max_sequences: int = Field(default=256, ge=1, description="Most choices that one worker runs at once.")
-    plugins: dict[str, str] = Field(default={}, description="Further processors, as name: 'module:Class'.")
+    kv_cache_tokens: int | None = worker_flag(None, "Tokens in the KV cache of each. Default: from memory.", ge=2)
+    step_tokens: int | None = worker_flag(None, "Most prompt tokens in one step. Default: 256; 1024 on a GPU.", ge=1)
+    max_sequences: int = worker_flag(256, "Most choices that each runs at once.", ge=1)
 
     @property
     def draft_source(self) -> str:

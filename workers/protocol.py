@@ -40,7 +40,7 @@ class FinishReason(IntEnum):
 class Origin(IntEnum):
     """How a token came about. Numbered as on the wire."""
 
-    ACCEPTED = 1  # a proposal that the target agreed with
+    ACCEPTED = 1  # a proposal that the target accepted
     RECOVERED = 2  # drawn after a rejection
     BONUS = 3  # drawn after the last acceptance, or with nothing proposed
 

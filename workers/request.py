@@ -1,4 +1,7 @@
-"""The one validated request that every door builds. Fields mean what `inference.proto` says."""
+"""The one validated request that every API builds. Fields mean what `inference.proto` says.
+
+The HTTP body, the clients' options, the flags and the lines of a batch all follow from `Request`.
+"""
 
 from collections.abc import Mapping
 from typing import Annotated, Any, Self, TypeVar
@@ -7,6 +10,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, FailFast, Field, Va
 
 from tandem.workers import limits
 from tandem.workers.errors import InvalidRequest, explain
+from tandem.workers.fields import FlagGroup
 
 INPUTS = ("prompt", "messages", "prompt_token_ids")
 CONSTRAINTS = ("json_schema", "regex", "grammar", "allowed_texts")
@@ -31,6 +35,7 @@ def check_size(value: Any, most: int, what: str) -> Any:
 
 
 FEW_BIASES = BeforeValidator(lambda value: check_size(value, limits.MAX_LOGIT_BIASES, "items"))
+_stops, _sampling, _rules, _speculation = map(FlagGroup, ("Where to stop", "Sampling", "Rules", "Speculation"))
 
 
 class _Strict(BaseModel):
@@ -63,36 +68,54 @@ class Request(_Strict):
     messages: Several[Message] = Field(default=(), max_length=limits.MAX_MESSAGES)
     prompt_token_ids: Several[TokenId] = ()
 
-    max_tokens: int | None = Field(default=None, ge=1, lt=2**32)
-    min_tokens: Count = 0
-    stop: Several[StopText] = Field(default=(), max_length=limits.MAX_STOPS)
-    stop_token_ids: Several[TokenId] = Field(default=(), max_length=limits.MAX_STOP_TOKEN_IDS)
-    ignore_eos: bool = False
+    max_tokens: int | None = _stops(
+        None, "Most tokens. Unset: until the end token or the context's end.", ge=1, lt=2**32
+    )
+    min_tokens: Count = _stops(0, "Fewest tokens.")
+    stop: Several[StopText] = _stops((), "End before this text.", max_length=limits.MAX_STOPS)
+    stop_token_ids: Several[TokenId] = _stops((), "A further end token.", max_length=limits.MAX_STOP_TOKEN_IDS)
+    ignore_eos: bool = _stops(False, "Go on past the end token.")
 
-    temperature: float | None = Field(default=None, ge=0, le=limits.MAX_TEMPERATURE)
-    top_k: Count | None = None
-    top_p: float | None = Field(default=None, gt=0, le=1)
-    min_p: float | None = Field(default=None, ge=0, le=1)
-    seed: int | None = Field(default=None, ge=-(2**63), lt=2**63)
+    temperature: float | None = _sampling(
+        None, "0 is greedy. Unset: the model's.", "--temperature", "-t", ge=0, le=limits.MAX_TEMPERATURE
+    )
+    top_k: Count | None = _sampling(None, "Keep this many of the likeliest tokens.")
+    top_p: float | None = _sampling(None, "Keep the likeliest tokens up to this mass.", gt=0, le=1)
+    min_p: float | None = _sampling(None, "Drop tokens below this share of the likeliest.", ge=0, le=1)
+    seed: int | None = _sampling(None, "Fix the answer's tokens.", ge=-(2**63), lt=2**63)
     n: int = Field(default=1, ge=1, le=limits.MAX_CHOICES)
     logprobs: int | None = Field(default=None, ge=0, le=limits.MAX_LOGPROBS)
 
-    repetition_penalty: float | None = Field(default=None, ge=1 / limits.MAX_PENALTY, le=limits.MAX_PENALTY)
-    frequency_penalty: Penalty | None = None
-    presence_penalty: Penalty | None = None
-    logit_bias: Annotated[dict[TokenId, Bias], FEW_BIASES] = Field(default={}, max_length=limits.MAX_LOGIT_BIASES)
-    bad_words: Several[BadWord] = Field(default=(), max_length=limits.MAX_BAD_WORDS)
-    allowed_token_ids: Several[TokenId] = Field(default=(), max_length=limits.MAX_ALLOWED_TOKEN_IDS)
+    repetition_penalty: float | None = _sampling(
+        None, "Over prompt and answer; 1 is off.", ge=1 / limits.MAX_PENALTY, le=limits.MAX_PENALTY
+    )
+    frequency_penalty: Penalty | None = _sampling(None, "For each time a token was in the answer.")
+    presence_penalty: Penalty | None = _sampling(None, "For a token that was in the answer.")
+    logit_bias: Annotated[dict[TokenId, Bias], FEW_BIASES] = _rules(
+        {}, "Add to a token's logit.", metavar="ID=BIAS", max_length=limits.MAX_LOGIT_BIASES
+    )
+    bad_words: Several[BadWord] = _rules((), "Ban a word or a phrase.", max_length=limits.MAX_BAD_WORDS)
+    allowed_token_ids: Several[TokenId] = _rules(
+        (), "Allow only these tokens.", max_length=limits.MAX_ALLOWED_TOKEN_IDS
+    )
 
-    json_schema: ConstraintText | None = None
-    regex: ConstraintText | None = None
-    grammar: ConstraintText | None = None
-    allowed_texts: Several[ConstraintText] = Field(default=(), max_length=limits.MAX_ALLOWED_TEXTS)
+    json_schema: ConstraintText | None = _rules(None, "Answer in JSON of this schema.", metavar="JSON|@FILE")
+    regex: ConstraintText | None = _rules(None, "Answer with a match of this expression.")
+    grammar: ConstraintText | None = _rules(None, "Answer in this Lark or GBNF grammar.", metavar="TEXT|@FILE")
+    allowed_texts: Several[ConstraintText] = _rules(
+        (), "Answer with one of these texts.", max_length=limits.MAX_ALLOWED_TEXTS
+    )
 
-    processors: Several[Processor] = Field(default=(), max_length=limits.MAX_PROCESSORS)
+    processors: Several[Processor] = _rules(
+        (), "One of `tandem processors`.", "--processor", "-p", metavar="NAME[=JSON]", max_length=limits.MAX_PROCESSORS
+    )
 
-    draft_tokens: int | None = Field(default=None, ge=0, le=limits.MAX_DRAFT_TOKENS)
-    prediction: str = Field(default="", max_length=limits.MAX_PREDICTION_CHARS)
+    draft_tokens: int | None = _speculation(
+        None, "Most proposals a step; 0 is off. Unset: adaptive.", ge=0, le=limits.MAX_DRAFT_TOKENS
+    )
+    prediction: str = _speculation(
+        "", "What the answer should resemble.", metavar="TEXT|@FILE", max_length=limits.MAX_PREDICTION_CHARS
+    )
 
     @classmethod
     def parse(cls, fields: Mapping[str, Any]) -> Self:

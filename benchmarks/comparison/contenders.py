@@ -16,7 +16,7 @@ import psutil
 import tandem
 from benchmarks.support.server import Server
 from tandem.cluster.cli.bench.timing import Prompt, Timing, timed
-from tandem.cluster.client.options import conversation
+from tandem.cluster.request_builder import conversation
 
 WARM_UP = Prompt("warm-up", conversation("Count from one to five."), {"max_tokens": 12, "temperature": 0})
 _HTTP = urllib.request.build_opener(urllib.request.ProxyHandler({}))

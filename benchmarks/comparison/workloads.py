@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 from tandem.cluster.cli.bench.timing import Prompt
-from tandem.cluster.client.options import conversation
+from tandem.cluster.request_builder import conversation
 
 GREEDY = {"max_tokens": 64, "temperature": 0}
 SAMPLED = {"max_tokens": 64, "temperature": 0.7, "top_k": 40, "frequency_penalty": 0.5, "presence_penalty": 0.3}

@@ -27,7 +27,7 @@ M = TypeVar("M", bound=Message)
 Context = grpc.aio.ServicerContext
 
 OPTIONS = (
-    ("grpc.so_reuseport", 0),  # else a second server shares a busy port in silence
+    ("grpc.so_reuseport", 0),  # else a second server shares a busy port with no error
     ("grpc.max_receive_message_length", limits.MAX_MESSAGE_BYTES),
     ("grpc.max_send_message_length", -1),
     # Clients may ping as often as they like, with or without a call, and a client that has vanished is noticed.
@@ -38,7 +38,7 @@ OPTIONS = (
     ("grpc.http2.max_pings_without_data", 0),
     # Clients reconnect, and so spread over gateways that have come since. Calls under way are left to finish.
     ("grpc.max_connection_age_ms", 600_000),
-    # A burst is for the queue to refuse, with a reason. By default gRPC cancels calls past 1,000, or after 30 s.
+    # The router's queue refuses a burst, with a reason. By default gRPC cancels calls past 1,000, or after 30 s.
     ("grpc.server.max_pending_requests", 16_384),
     ("grpc.server.max_pending_requests_hard_limit", 32_768),
     ("grpc.server_max_unrequested_time_in_server", 600),
@@ -55,11 +55,11 @@ class GrpcServer:
         unary, streaming = grpc.unary_unary_rpc_method_handler, grpc.unary_stream_rpc_method_handler
         # Requests arrive as bytes: none is parsed before its key is checked, and a malformed one gets a reason.
         methods: dict[str, Any] = {
-            "Generate": unary(self._guarded(self._generate)),
-            "GenerateStream": streaming(self._guarded(self._generate_stream)),
-            "Tokenize": unary(self._guarded(self._tokenize)),
-            "ListProcessors": unary(self._guarded(self._list_processors)),
-            "GetStatus": unary(self._guarded(self._get_status)),
+            "Generate": unary(self._handler(self._generate)),
+            "GenerateStream": streaming(self._handler(self._generate_stream)),
+            "Tokenize": unary(self._handler(self._tokenize)),
+            "ListProcessors": unary(self._handler(self._list_processors)),
+            "GetStatus": unary(self._handler(self._get_status)),
         }
         self._server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(wire.SERVICE, methods)])
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
@@ -91,7 +91,7 @@ class GrpcServer:
         for service in ("", wire.SERVICE):
             await self._health.set(service, _HEALTH.SERVING if self._gateway.ready else _HEALTH.NOT_SERVING)
 
-    def _guarded(self, method: Callable[[bytes, Context], Awaitable[Message | None]]) -> Callable[..., Any]:
+    def _handler(self, method: Callable[[bytes, Context], Awaitable[Message | None]]) -> Callable[..., Any]:
         async def call(data: bytes, context: Context) -> bytes | None:
             try:
                 keys = (str(value) for name, value in context.invocation_metadata() or () if name == "authorization")
@@ -120,11 +120,8 @@ class GrpcServer:
                 await context.write((await _as_proto(part)).SerializeToString())
 
     async def _open(self, data: bytes) -> Stream:
-        try:
+        with self._gateway.counting_refusals():
             request = wire.request_from_proto(_parse(pb.GenerateRequest, data))
-        except RequestError as error:
-            self._gateway.count_refusal(error)
-            raise
         return await self._gateway.open(request)
 
     async def _tokenize(self, data: bytes, context: Context) -> Message:
@@ -151,7 +148,7 @@ def _closing(stream: Stream, context: Context) -> Iterator[Stream]:
     try:
         yield stream
     finally:
-        # A client cancels at its own deadline, which the server's copy of it trails by the way there.
+        # A client cancels at its own deadline, and the server's copy of it is later by the network delay.
         left = context.time_remaining()
         stream.close("DEADLINE_EXCEEDED" if left is not None and left < 0.1 else "CANCELLED")
 

@@ -25,7 +25,7 @@ def make_app(gateway: Gateway) -> FastAPI:
 
     @app.get("/livez", response_class=PlainTextResponse)
     async def livez() -> Response:
-        """The process runs. It says nothing of the workers, so that no gateway is restarted for their sake."""
+        """The process runs. It says nothing of the workers, so that their failure restarts no gateway."""
         return PlainTextResponse("alive\n")
 
     @app.get("/readyz", response_class=PlainTextResponse, responses={503: {"description": "Not ready"}})

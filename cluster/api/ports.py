@@ -1,4 +1,4 @@
-"""What both doors need in order to listen."""
+"""What the gRPC and HTTP servers need in order to listen."""
 
 import os
 import socket
@@ -51,6 +51,6 @@ def listen(host: str, port: int, flag: str) -> socket.socket:
         number = getattr(error, "errno", None) or 0
         cause = os.strerror(number) if number > 0 else "no such host on this machine"
         raise cannot_listen(host, port, flag, cause.lower()) from None
-    # Connections inherit it. asyncio sets it only on sockets that it has made itself, and a token must not wait.
+    # Connections inherit it. asyncio sets it only on sockets that it has made itself; without it tokens are delayed.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     return listener

@@ -1,25 +1,25 @@
 """`tandem batch`: a file of requests, run many at a time, and resumed where it stopped."""
 
+import asyncio
 import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
 
 from tandem.cluster.cli.batch_files import Line, Results, read_keys, read_lines
-from tandem.cluster.cli.options import connect_async, flags, request_options
+from tandem.cluster.cli.flags import flags
+from tandem.cluster.cli.options import AsyncClient, connect_async, request_options
 from tandem.cluster.cli.terminal import as_text, complain
+from tandem.cluster.request_builder import build_request, parse_request
 from tandem.workers.errors import InvalidRequest, Overloaded, RequestError, TandemError, Unauthenticated, Unavailable
 
-if TYPE_CHECKING:
-    from tandem.cluster.client.remote import AsyncClient
-
-PAUSES = (0.5, 1, 2, 4, 8, 15)  # seconds before each new try while the server is away
+PAUSES = (0.5, 1, 2, 4, 8, 15)  # seconds before each new try while the server is unavailable
 SHOWN_ERRORS = 5
 
 
-@flags(options=request_options, client=connect_async)
+@flags(defaults=request_options, client=connect_async)
 def batch(
     file: Annotated[Path, typer.Argument(help='JSON Lines: one request a line, like {"prompt": "Once"}.')],
     output: Annotated[
@@ -28,16 +28,14 @@ def batch(
     concurrency: Annotated[int, typer.Option(min=1, max=4096, help="Requests in flight at once.")] = 32,
     retry_errors: Annotated[bool, typer.Option("--retry-errors", help="Run the lines that failed again.")] = False,
     *,
-    options: dict[str, Any],
-    client: "AsyncClient",
+    defaults: dict[str, Any],
+    client: AsyncClient,
 ) -> None:
     """Run a file of requests. Run it again to go on where it stopped. The other flags are defaults for each line."""
-    import asyncio
-
     from rich.console import Console
     from rich.progress import MofNCompleteColumn, Progress
 
-    defaults = _defaults(options)
+    build_request("any", defaults)  # a fault in a flag is reported here, and not once for each line
     keys = read_keys(file, defaults)
     output = output or file.with_suffix(".results.jsonl")
     console = Console(stderr=True)
@@ -63,25 +61,15 @@ def batch(
     raise typer.Exit(1 if failed else 0)
 
 
-def _defaults(options: dict[str, Any]) -> dict[str, Any]:
-    """The flags that were given. A fault in one is found here, and not once for each line."""
-    from tandem.cluster.client.options import build_request
-
-    build_request("any", options)
-    return {name: value for name, value in options.items() if not (value is False or value in (None, [], {}))}
-
-
 async def _run(
-    client: "AsyncClient", lines: Iterator[Line], concurrency: int, record: Callable[[Line, dict[str, Any]], None]
+    client: AsyncClient, lines: Iterator[Line], concurrency: int, record: Callable[[Line, dict[str, Any]], None]
 ) -> None:
-    import asyncio
-
     async def work() -> None:
         for line in lines:
             record(line, await _outcome(client, line))
 
     async with client:
-        await client.processors()  # a server that is not there, or a wrong key, is no fault of any line
+        await client.processors()  # a server that is not there, or a wrong key, must not be recorded as a line's error
         try:
             async with asyncio.TaskGroup() as group:
                 for _ in range(concurrency):
@@ -90,11 +78,7 @@ async def _run(
             raise errors.exceptions[0] from None
 
 
-async def _outcome(client: "AsyncClient", line: Line) -> dict[str, Any]:
-    import asyncio
-
-    from tandem.cluster.client.options import parse_request
-
+async def _outcome(client: AsyncClient, line: Line) -> dict[str, Any]:
     pauses = iter(PAUSES)
     while True:
         try:

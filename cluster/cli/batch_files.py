@@ -133,7 +133,7 @@ class Results:
         self._file.close()
 
     def _recover(self) -> None:
-        """Read the records, and drop a last line that a kill cut short. Any other stray line is not ours to touch."""
+        """Read the records, and drop a last line that a kill cut short. Any other bad line is an error."""
         self._file.seek(0)
         end = 0
         for number, data in enumerate(self._file, start=1):

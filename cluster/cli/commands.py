@@ -1,4 +1,4 @@
-"""The `tandem` command. Each command imports what it needs when it runs, so `--help` is instant."""
+"""The `tandem` command. Each command imports gRPC, Ray or torch only when it runs, so `--help` is quick."""
 
 import io
 import os
@@ -10,9 +10,12 @@ import typer
 from tandem import __version__
 from tandem.cluster.cli.batch import batch
 from tandem.cluster.cli.bench.command import bench
-from tandem.cluster.cli.generate import chat, generate
-from tandem.cluster.cli.serve import serve, stop
-from tandem.cluster.cli.status import processors, status
+from tandem.cluster.cli.chat import chat
+from tandem.cluster.cli.generate import generate
+from tandem.cluster.cli.processors import processors
+from tandem.cluster.cli.serve import serve
+from tandem.cluster.cli.status import status
+from tandem.cluster.cli.stop import stop
 from tandem.cluster.cli.terminal import complain
 from tandem.workers.errors import TandemError
 

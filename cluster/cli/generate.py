@@ -1,21 +1,14 @@
-"""`tandem generate` and `tandem chat`."""
+"""`tandem generate`."""
 
-import contextlib
 import sys
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
 
-from tandem.cluster.cli.options import connect, flags, request_options
-from tandem.cluster.cli.terminal import as_json, complain, show
-from tandem.workers.errors import InvalidRequest, RequestError
-
-if TYPE_CHECKING:
-    from tandem.cluster.client.remote import Client
-
-System = Annotated[str | None, typer.Option(help="A system message.")]
-Color = Annotated[bool, typer.Option("--color", help="Colour each token: accepted green, recovered red, bonus blue.")]
-Quiet = Annotated[bool, typer.Option("--quiet", "-q", help="Leave out the figures on standard error.")]
+from tandem.cluster.cli.flags import flags
+from tandem.cluster.cli.options import Client, Color, Quiet, System, connect, request_options
+from tandem.cluster.cli.terminal import as_json, show
+from tandem.workers.errors import InvalidRequest
 
 
 @flags(options=request_options, client=connect)
@@ -30,7 +23,7 @@ def generate(
     quiet: Quiet = False,
     *,
     options: dict[str, Any],
-    client: "Client",
+    client: Client,
 ) -> None:
     """Stream one answer from a running server."""
     for clash, message in (
@@ -41,7 +34,7 @@ def generate(
         if clash:
             raise InvalidRequest(message)
     text = _read_prompt(prompt)
-    source = text if raw else [*_opening(system), {"role": "user", "content": text}]
+    source = text if raw else [*system_messages(system), {"role": "user", "content": text}]
     options |= {"n": n, "logprobs": 0 if color else logprobs}  # logprobs bring the bytes of each token
     try:
         if json:
@@ -52,34 +45,7 @@ def generate(
         raise InvalidRequest(str(error).replace("send a prompt instead", "add --raw")) from None
 
 
-@flags(options=request_options, client=connect)
-def chat(
-    system: System = None, color: Color = False, quiet: Quiet = False, *, options: dict[str, Any], client: "Client"
-) -> None:
-    """Talk with a running server. Ctrl-C stops an answer, /clear starts afresh, /exit or Ctrl-D leaves."""
-    model, interactive = client.status().model, sys.stdin.isatty()
-    if interactive:
-        with contextlib.suppress(ImportError):
-            import readline  # noqa: F401  # gives input() a history and line editing
-        print(f"Talking with {model!r}. /clear starts afresh, /exit leaves.", file=sys.stderr)
-    messages = _opening(system)
-    options["logprobs"] = 0 if color else None
-    while (line := _next_line("> " if interactive else "")) != "/exit":
-        if line == "/clear":
-            messages = _opening(system)
-        elif line:
-            asked = [*messages, {"role": "user", "content": line}]
-            try:
-                answer = show(client.stream(asked, **options), color=color, stats=not quiet)
-                messages = [*asked, {"role": "assistant", "content": answer.text}]
-            except (KeyboardInterrupt, RequestError) as error:
-                if not interactive:
-                    raise
-                if isinstance(error, RequestError):
-                    complain(error)
-
-
-def _opening(system: str | None) -> list[dict[str, str]]:
+def system_messages(system: str | None) -> list[dict[str, str]]:
     return [] if system is None else [{"role": "system", "content": system}]
 
 
@@ -93,12 +59,3 @@ def _read_prompt(prompt: str | None) -> str:
     if not text:
         raise InvalidRequest("the prompt is empty")
     return text
-
-
-def _next_line(sign: str) -> str:
-    try:
-        return input(sign).strip()
-    except EOFError:
-        return "/exit"
-    except UnicodeDecodeError:
-        raise InvalidRequest("standard input is not UTF-8") from None

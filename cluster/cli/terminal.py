@@ -1,4 +1,4 @@
-"""Answers on a terminal. Whatever a model or a server wrote is shown as text, never obeyed."""
+"""Answers on a terminal. Whatever a model or a server wrote is shown as text, with its control characters escaped."""
 
 from __future__ import annotations
 
@@ -8,10 +8,9 @@ import sys
 import time
 from collections import deque
 from itertools import groupby
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-if TYPE_CHECKING:
-    from tandem.cluster.client.results import Choice, Completion, Stream
+import tandem
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # all but tab and line feed
 _COLORS = {"ACCEPTED": 32, "RECOVERED": 31, "BONUS": 34}
@@ -37,12 +36,12 @@ def paint(text: str, origin: str) -> str:
 
 
 class Painter:
-    """Colours a choice's text by the origin of its tokens. Text may lag behind the tokens that spell it."""
+    """Colours a choice's text by the origin of its tokens. Text may lag behind the tokens that it comes from."""
 
     def __init__(self) -> None:
         self._tokens: deque[tuple[bytes, str]] = deque()
 
-    def __call__(self, piece: Choice[Any]) -> str:
+    def __call__(self, piece: tandem.Choice[Any]) -> str:
         pairs = zip(piece.logprobs, piece.origins, strict=False)
         self._tokens.extend((entry.token, origin.name) for entry, origin in pairs)
         origins = iter(self._origins_of_bytes(piece.text.encode()))
@@ -66,7 +65,7 @@ class Painter:
         return origins
 
 
-def show(stream: Stream[Any], *, color: bool, stats: bool) -> Completion[Any]:
+def show(stream: tandem.Stream[Any], *, color: bool, stats: bool) -> tandem.Completion[Any]:
     """Print the first choice as it comes and any others after it, then a line of figures on standard error."""
     start, first_at, painter, last = time.perf_counter(), None, Painter(), "\n"
     try:
@@ -89,7 +88,7 @@ def show(stream: Stream[Any], *, color: bool, stats: bool) -> Completion[Any]:
     return whole
 
 
-def _figures(whole: Completion[Any], seconds: float, first_seconds: float) -> str:
+def _figures(whole: tandem.Completion[Any], seconds: float, first_seconds: float) -> str:
     usage = whole.usage
     figures = [
         f"{usage.completion_tokens} tokens in {seconds:.1f} s",

@@ -6,8 +6,9 @@ from typing import Any, Self, TypeVar, Unpack
 from pydantic import BaseModel
 
 from tandem.cluster.answer import Answer
-from tandem.cluster.client.options import Input, Messages, Options, build_request, conversation
+from tandem.cluster.client.options import Options
 from tandem.cluster.client.results import Completion, Stream, completion_of
+from tandem.cluster.request_builder import Input, Messages, build_request, conversation
 from tandem.workers.request import Request
 
 Model = TypeVar("Model", bound=BaseModel)

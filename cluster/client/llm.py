@@ -1,6 +1,5 @@
 """`LLM`: the client's calls on an engine in this process, with no server and no Ray."""
 
-import json
 import signal
 import threading
 from collections import deque
@@ -12,10 +11,11 @@ from typing import Any, Unpack
 
 from pydantic import BaseModel, ValidationError
 
-from tandem.cluster.answer import Answer, Ledger, join
+from tandem.cluster.answer import Answer, JobProgress, join
 from tandem.cluster.client.calls import Calls, Model
-from tandem.cluster.client.options import Input, Messages, Options, build_request
-from tandem.cluster.client.results import Completion, ProcessorInfo, Stream, completion_of
+from tandem.cluster.client.options import Options
+from tandem.cluster.client.results import Completion, ProcessorInfo, Stream, completion_of, processor_infos
+from tandem.cluster.request_builder import Input, Messages, build_request
 from tandem.workers.config import DEFAULT_MODEL, EngineConfig
 from tandem.workers.errors import InvalidRequest, RequestError, StartupError, Unavailable, explain
 from tandem.workers.protocol import Engine, Failed, Job, Piece
@@ -23,8 +23,8 @@ from tandem.workers.request import Request
 
 
 @dataclass(slots=True)
-class _Inbox:
-    ledger: Ledger
+class _PendingAnswer:
+    progress: JobProgress
     waiting: deque[Answer | RequestError] = field(default_factory=deque)
 
 
@@ -49,7 +49,7 @@ class LLM(Calls):
         self._preprocessor = engine.preprocessor
         self._engine: Engine | None = engine
         self._lock = threading.Lock()
-        self._running: dict[str, _Inbox] = {}
+        self._running: dict[str, _PendingAnswer] = {}
         self._abandoned: deque[str] = deque()  # a finalizer may add to it at any moment, so it takes no lock
 
     def generate_many(
@@ -72,14 +72,14 @@ class LLM(Calls):
 
     def processors(self) -> list[ProcessorInfo]:
         """The processors that a request may name."""
-        known = self._preprocessor.registry.describe()
-        return [ProcessorInfo(each.name, each.description, json.loads(each.params_schema_json)) for each in known]
+        return processor_infos(self._preprocessor.registry.describe())
 
     def close(self) -> None:
-        """Let go of the models. Open streams end with `Unavailable`."""
+        """Free the models. Open streams end with `Unavailable`."""
         with self._lock:
             self._engine = None
-            self._fail_all(Unavailable("this LLM is closed"))
+            while self._running:
+                self._running.popitem()[1].waiting.append(Unavailable("this LLM is closed"))
 
     def _answer(self, request: Request) -> Answer:
         [whole] = self._run([self._preprocessor.prepare(request)])
@@ -91,25 +91,25 @@ class LLM(Calls):
 
     def _run(self, jobs: Sequence[Job]) -> list[Answer]:
         try:
-            return [join(self._parts(inbox)) for inbox in list(map(self._add, jobs))]
+            return [join(self._parts(pending)) for pending in list(map(self._add, jobs))]
         finally:
             self._abandoned.extend(job.id for job in jobs)
 
-    def _add(self, job: Job) -> _Inbox:
+    def _add(self, job: Job) -> _PendingAnswer:
         with self._lock:
             if self._engine is None:
                 raise Unavailable("this LLM is closed")
             self._engine.add(job)
-            self._running[job.id] = inbox = _Inbox(Ledger(job))
-            return inbox
+            self._running[job.id] = pending = _PendingAnswer(JobProgress(job))
+            return pending
 
-    def _parts(self, inbox: _Inbox) -> Iterator[Answer]:
+    def _parts(self, pending: _PendingAnswer) -> Iterator[Answer]:
         while True:
-            while not inbox.waiting:
+            while not pending.waiting:
                 with self._lock:
-                    if not inbox.waiting:
+                    if not pending.waiting:
                         self._step()
-            part = inbox.waiting.popleft()
+            part = pending.waiting.popleft()
             if isinstance(part, RequestError):
                 raise part
             yield part
@@ -117,11 +117,11 @@ class LLM(Calls):
                 return
 
     def _step(self) -> None:
-        assert self._engine is not None  # closing fills every inbox, so no one steps after it
+        assert self._engine is not None  # `close` fails every pending answer, so no caller steps after it
         while self._abandoned:
-            if inbox := self._running.pop(job_id := self._abandoned.popleft(), None):
+            if pending := self._running.pop(job_id := self._abandoned.popleft(), None):
                 self._engine.abort(job_id)
-                inbox.waiting.append(Unavailable("the stream was closed"))
+                pending.waiting.append(Unavailable("the stream was closed"))
         if not self._running:
             return
         with _uninterrupted():
@@ -133,16 +133,12 @@ class LLM(Calls):
                 else:
                     pieces.setdefault(output.job_id, []).append(output)
             for job_id, own in pieces.items():
-                inbox = self._running[job_id]
-                inbox.waiting.append(inbox.ledger.record(own))
-                if inbox.ledger.finished:
+                pending = self._running[job_id]
+                pending.waiting.append(pending.progress.record(own))
+                if pending.progress.finished:
                     del self._running[job_id]
             for failure in failures:
                 self._running.pop(failure.job_id).waiting.append(failure.error)
-
-    def _fail_all(self, error: RequestError) -> None:
-        while self._running:
-            self._running.popitem()[1].waiting.append(error)
 
 
 @contextmanager

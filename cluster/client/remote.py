@@ -1,6 +1,5 @@
 """Typed clients of a running server, over gRPC."""
 
-import json
 from collections.abc import AsyncIterator, Iterator
 from functools import cached_property
 from pathlib import Path
@@ -13,21 +12,15 @@ from tandem.cluster import wire
 from tandem.cluster.answer import Answer
 from tandem.cluster.client.calls import Calls, Model
 from tandem.cluster.client.endpoint import Endpoint
-from tandem.cluster.client.options import Input, Messages, Options, build_request, conversation
-from tandem.cluster.client.results import AsyncStream, Completion, ProcessorInfo, Stream, completion_of
+from tandem.cluster.client.options import Options
+from tandem.cluster.client.results import AsyncStream, Completion, ProcessorInfo, Stream, completion_of, processor_infos
+from tandem.cluster.request_builder import Input, Messages, build_request, conversation
 from tandem.protos import inference_pb2 as pb
 from tandem.protos.inference_pb2_grpc import InferenceStub
 from tandem.workers.request import Request
 
 
-class Client(Calls):
-    """One connection, safe to share between threads. A call that fails raises a `RequestError`.
-
-    `address` is the gRPC host and port: by default `TANDEM_SERVER`, else 127.0.0.1:50051. `api_key` defaults to
-    `TANDEM_API_KEY`. `timeout` is each call's deadline in seconds. `tls` is True to trust the usual authorities,
-    or the path of the one certificate to trust.
-    """
-
+class _Remote:
     def __init__(
         self,
         address: str | None = None,
@@ -37,6 +30,21 @@ class Client(Calls):
         tls: bool | str | Path = False,
     ) -> None:
         self._endpoint = Endpoint(address, api_key, timeout, tls)
+        self._connect()
+
+    def _connect(self) -> None:
+        """Open the channel, unless it has to wait for an event loop."""
+
+
+class Client(_Remote, Calls):
+    """One connection, safe to share between threads. A call that fails raises a `RequestError`.
+
+    `address` is the gRPC host and port: by default `TANDEM_SERVER`, else 127.0.0.1:50051. `api_key` defaults to
+    `TANDEM_API_KEY`. `timeout` is each call's deadline in seconds. `tls` is True to trust the usual authorities,
+    or the path of the one certificate to trust.
+    """
+
+    def _connect(self) -> None:
         self._channel = self._endpoint.channel(grpc)
         self._stub = InferenceStub(self._channel)
 
@@ -46,7 +54,7 @@ class Client(Calls):
 
     def processors(self) -> list[ProcessorInfo]:
         """The processors that a request may name."""
-        return _processor_infos(self._call(self._stub.ListProcessors, pb.ListProcessorsRequest()))
+        return processor_infos(self._call(self._stub.ListProcessors, pb.ListProcessorsRequest()).processors)
 
     def status(self) -> pb.GetStatusResponse:
         return self._call(self._stub.GetStatus, pb.GetStatusRequest())
@@ -71,18 +79,8 @@ class Client(Calls):
         return Stream(pieces(), call.cancel, schema)
 
 
-class AsyncClient:
+class AsyncClient(_Remote):
     """`Client` for asyncio. It belongs to the event loop that makes its first call."""
-
-    def __init__(
-        self,
-        address: str | None = None,
-        *,
-        api_key: str | None = None,
-        timeout: float | None = None,
-        tls: bool | str | Path = False,
-    ) -> None:
-        self._endpoint = Endpoint(address, api_key, timeout, tls)
 
     async def generate(
         self, prompt: Input, *, schema: type[Model] | None = None, **options: Unpack[Options]
@@ -121,7 +119,7 @@ class AsyncClient:
 
     async def processors(self) -> list[ProcessorInfo]:
         """The processors that a request may name."""
-        return _processor_infos(await self._call(self._stub.ListProcessors, pb.ListProcessorsRequest()))
+        return processor_infos((await self._call(self._stub.ListProcessors, pb.ListProcessorsRequest())).processors)
 
     async def status(self) -> pb.GetStatusResponse:
         return await self._call(self._stub.GetStatus, pb.GetStatusRequest())
@@ -153,7 +151,3 @@ class AsyncClient:
 
 def _tokenize_message(prompt: str | Messages) -> pb.TokenizeRequest:
     return pb.TokenizeRequest(**build_request(prompt, {}).model_dump(include={"prompt", "messages"}))
-
-
-def _processor_infos(message: pb.ListProcessorsResponse) -> list[ProcessorInfo]:
-    return [ProcessorInfo(p.name, p.description, json.loads(p.params_schema_json or "{}")) for p in message.processors]

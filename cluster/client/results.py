@@ -1,50 +1,23 @@
 """What `Client`, `AsyncClient` and `LLM` return."""
 
-from collections.abc import AsyncIterator, Callable, Iterator
-from dataclasses import asdict, dataclass, field
-from typing import Any, Generic, Literal, Self, TypeVar
+import json
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any, Generic, Self, TypeVar
 
 from pydantic import BaseModel, ValidationError
 
-from tandem.cluster import answer
+from tandem.cluster.answer import Answer, Choice, Parsed, Reason, Usage, finite, join
 from tandem.workers.errors import TandemError, explain
-from tandem.workers.protocol import FinishReason, Logprob, Origin
-
-Parsed = TypeVar("Parsed")
-Reason = Literal["stop", "length"]
-REASONS: dict[FinishReason | None, Reason] = {FinishReason.STOP: "stop", FinishReason.LENGTH: "length"}
+from tandem.workers.protocol import Logprob
 
 
 @dataclass(slots=True)
-class Usage(answer.Usage):
-    @property
-    def acceptance(self) -> float | None:
-        """The share of proposals that the target agreed with, if there were any."""
-        return self.accepted_tokens / self.drafted_tokens if self.drafted_tokens else None
-
-
-@dataclass(slots=True)
-class Choice(Generic[Parsed]):
-    """One answer, or in a stream the next piece of one."""
-
-    index: int = 0
-    text: str = ""
-    token_ids: list[int] = field(default_factory=list)
-    logprobs: list[Logprob] = field(default_factory=list)
-    origins: list[Origin] = field(default_factory=list)
-    finish_reason: Reason | None = None
-    matched_stop: str = ""
-    parsed: Parsed = None  # type: ignore[assignment]  # an instance of the `schema` class, if one was given
-
-
-@dataclass(slots=True)
-class Completion(Generic[Parsed]):
+class Completion(Answer, Generic[Parsed]):
     """A whole answer or a piece of a stream. The properties are those of its first choice."""
 
-    request_id: str = ""
     choices: list[Choice[Parsed]] = field(default_factory=list)
     usage: Usage = field(default_factory=Usage)  # in a stream, all zeros until the last piece
-    worker_id: str = ""
 
     @property
     def text(self) -> str:
@@ -84,11 +57,6 @@ class Completion(Generic[Parsed]):
         return self.choices[0] if self.choices else Choice()
 
 
-def finite(logprob: float) -> float:
-    """JSON has no infinity. OpenAI's API writes -9999 for a token that cannot be drawn."""
-    return logprob if logprob > -9999 else -9999.0
-
-
 def _plain_logprob(entry: Logprob) -> dict[str, Any]:
     plain = {
         "token_id": entry.token_id,
@@ -113,14 +81,14 @@ class ProcessorInfo:
     params_schema: dict[str, Any]
 
 
-def completion_of(source: answer.Answer, schema: type[BaseModel] | None = None) -> Completion[Any]:
+def processor_infos(known: Iterable[Any]) -> list[ProcessorInfo]:
+    return [ProcessorInfo(each.name, each.description, json.loads(each.params_schema_json or "{}")) for each in known]
+
+
+def completion_of(source: Answer, schema: type[BaseModel] | None = None) -> Completion[Any]:
     """The answer as users get it. With a `schema`, each choice is parsed, or `ParseError` is raised."""
-    choices: list[Choice[Any]] = [
-        Choice(c.index, c.text, c.token_ids, c.logprobs, c.origins, REASONS.get(c.finish_reason), c.matched_stop)
-        for c in source.choices
-    ]
-    usage = Usage(**asdict(source.usage)) if source.usage else Usage()
-    completion = Completion(source.request_id, choices, usage, source.worker_id)
+    choices = [replace(choice) for choice in source.choices]
+    completion = Completion(source.request_id, choices, source.usage or Usage(), source.worker_id)
     if schema is None:
         return completion
     for choice in completion.choices:
@@ -134,25 +102,39 @@ def completion_of(source: answer.Answer, schema: type[BaseModel] | None = None) 
     return completion
 
 
-class Stream(Generic[Parsed]):
-    """An answer's pieces as they come. Closing it, or leaving its `with` block, cancels the rest."""
+Pieces = TypeVar("Pieces", Iterator[Answer], AsyncIterator[Answer])
 
-    def __init__(
-        self, pieces: Iterator[answer.Answer], cancel: Callable[[], object], schema: type[BaseModel] | None
-    ) -> None:
-        self._pieces, self._cancel, self._schema = pieces, cancel, schema
-        self._seen: list[answer.Answer] = []
+
+class _Stream(Generic[Pieces]):
+    """What the two kinds of stream share."""
+
+    def __init__(self, pieces: Pieces, cancel: Callable[[], object], schema: type[BaseModel] | None) -> None:
+        self._pieces: Pieces = pieces
+        self._cancel, self._schema = cancel, schema
+        self._seen: list[Answer] = []
         self._error: TandemError | None = None
         self._closed = False
+
+    def close(self) -> None:
+        self._closed = True
+        self._cancel()
+
+    def __del__(self) -> None:
+        self.close()
+
+    def _check_open(self, end: type[Exception]) -> None:
+        if self._error or self._closed:
+            raise self._error or end
+
+
+class Stream(_Stream[Iterator[Answer]], Generic[Parsed]):
+    """An answer's pieces as they come. Closing it, or leaving its `with` block, cancels the rest."""
 
     def __iter__(self) -> Self:
         return self
 
     def __next__(self) -> Completion[None]:
-        if self._error:
-            raise self._error
-        if self._closed:
-            raise StopIteration
+        self._check_open(StopIteration)
         try:
             self._seen.append(next(self._pieces))
         except TandemError as error:
@@ -164,11 +146,7 @@ class Stream(Generic[Parsed]):
         """Read to the end, and return the whole answer. After `close`, as much of it as was read."""
         for _ in self:
             pass
-        return completion_of(answer.join(self._seen), self._schema)
-
-    def close(self) -> None:
-        self._closed = True
-        self._cancel()
+        return completion_of(join(self._seen), self._schema)
 
     def __enter__(self) -> Self:
         return self
@@ -176,29 +154,15 @@ class Stream(Generic[Parsed]):
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def __del__(self) -> None:
-        self.close()
 
-
-class AsyncStream(Generic[Parsed]):
+class AsyncStream(_Stream[AsyncIterator[Answer]], Generic[Parsed]):
     """`Stream`, for `async for` and `async with`."""
-
-    def __init__(
-        self, pieces: AsyncIterator[answer.Answer], cancel: Callable[[], object], schema: type[BaseModel] | None
-    ) -> None:
-        self._pieces, self._cancel, self._schema = pieces, cancel, schema
-        self._seen: list[answer.Answer] = []
-        self._error: TandemError | None = None
-        self._closed = False
 
     def __aiter__(self) -> Self:
         return self
 
     async def __anext__(self) -> Completion[None]:
-        if self._error:
-            raise self._error
-        if self._closed:
-            raise StopAsyncIteration
+        self._check_open(StopAsyncIteration)
         try:
             self._seen.append(await anext(self._pieces))
         except TandemError as error:
@@ -210,17 +174,10 @@ class AsyncStream(Generic[Parsed]):
         """Read to the end, and return the whole answer. After `close`, as much of it as was read."""
         async for _ in self:
             pass
-        return completion_of(answer.join(self._seen), self._schema)
-
-    def close(self) -> None:
-        self._closed = True
-        self._cancel()
+        return completion_of(join(self._seen), self._schema)
 
     async def __aenter__(self) -> Self:
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        self.close()
-
-    def __del__(self) -> None:
         self.close()

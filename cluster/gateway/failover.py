@@ -10,7 +10,7 @@ A request that crashes workers would take them all down in turn, so each lost wo
 import pickle
 from dataclasses import replace
 
-from tandem.cluster.answer import Ledger
+from tandem.cluster.answer import JobProgress
 from tandem.cluster.messages import Attempt, Cause
 from tandem.cluster.router.affinity import prefix_hashes
 from tandem.workers.errors import RequestError, Unavailable
@@ -21,14 +21,14 @@ RESET_TOKENS = 16  # this many tokens with no crash reset a request's count
 
 
 class Failover:
-    def __init__(self, ledger: Ledger, can_resume: bool) -> None:
-        self._ledger, self._can_resume = ledger, can_resume
-        self._prefixes = prefix_hashes(ledger.job.prompt)
+    def __init__(self, progress: JobProgress, can_resume: bool) -> None:
+        self._progress, self._can_resume = progress, can_resume
+        self._prefixes = prefix_hashes(progress.job.prompt)
         self._attempts = self._crashes = self._tokens_at_crash = 0
 
     def next_attempt(self, resumed: bool) -> Attempt:
         self._attempts += 1
-        job = replace(self._ledger.remainder(), id=f"{self._ledger.job.id}.{self._attempts}")
+        job = replace(self._progress.remainder(), id=f"{self._progress.job.id}.{self._attempts}")
         choices = job.request.n - sum(progress.finished for progress in job.progress)
         isolated = self._crashes >= CRASHES_TO_ISOLATE
         return Attempt(job.id, pickle.dumps(job), choices, len(job.prompt), self._prefixes, resumed, isolated)
@@ -36,10 +36,10 @@ class Failover:
     def on_loss(self, cause: Cause, detail: str) -> RequestError | None:
         """The error that ends the request, or None if it is to be resubmitted."""
         if cause == Cause.WORKER_LOST:
-            self._crashes, self._tokens_at_crash = self._crashes + 1, self._ledger.usage.completion_tokens
+            self._crashes, self._tokens_at_crash = self._crashes + 1, self._progress.usage.completion_tokens
         if cause == Cause.OUTAGE:
             return Unavailable(f"no worker can answer: {detail}")
-        if self._ledger.started and not self._can_resume:
+        if self._progress.started and not self._can_resume:
             return Unavailable(f"the answer was cut off ({detail}), and this engine cannot resume it: ask again")
         if self._crashes >= CRASHES_TO_ISOLATE + ISOLATED_CRASHES_TO_FAIL:
             return RequestError(f"this request took down its worker each time, also when run alone: {detail}")
@@ -47,7 +47,7 @@ class Failover:
 
     def on_progress(self) -> bool:
         """Whether the request's isolation has just ended, so that resubmitting it would free its worker for others."""
-        if self._ledger.usage.completion_tokens < self._tokens_at_crash + RESET_TOKENS:
+        if self._progress.usage.completion_tokens < self._tokens_at_crash + RESET_TOKENS:
             return False
         was_isolated, self._crashes = self._crashes >= CRASHES_TO_ISOLATE, 0
         return was_isolated

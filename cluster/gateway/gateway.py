@@ -136,6 +136,15 @@ class Gateway:
         self._metrics.requests[error.code] += 1
         log.info("request %s refused: %s", _loggable(request_id), error.code)
 
+    @contextlib.contextmanager
+    def counting_refusals(self) -> Iterator[None]:
+        """Count a request that an API refuses before it reaches `open`."""
+        try:
+            yield
+        except RequestError as error:
+            self.count_refusal(error)
+            raise
+
     async def drain(self, delay: float) -> None:
         """Turn not ready, take requests for `delay` seconds more, and return when the last one has ended."""
         self._draining = True
@@ -181,9 +190,9 @@ class Gateway:
 
     def _closed(self, stream: Stream) -> None:
         self._streams.discard(stream)
-        usage, metrics = stream.ledger.usage, self._metrics
+        usage, metrics = stream.progress.usage, self._metrics
         metrics.requests[stream.code] += 1
-        if stream.ledger.started:
+        if stream.progress.started:
             metrics.count_prompt(usage)
         later_tokens = usage.completion_tokens / stream.job.request.n - 1
         if stream.code == "OK" and later_tokens > 0 and stream.last_token_at > stream.first_token_at:

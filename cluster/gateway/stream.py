@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import AsyncIterable, Callable
 from typing import TYPE_CHECKING, Self
 
-from tandem.cluster.answer import Answer, Ledger, join
+from tandem.cluster.answer import Answer, JobProgress, join
 from tandem.cluster.gateway.failover import Failover
 from tandem.cluster.gateway.metrics import Metrics
 from tandem.cluster.messages import Cause, OutputBatch
@@ -38,12 +38,12 @@ class Stream:
     ) -> None:
         self.job = job
         self.request_id = job.request.request_id
-        self.ledger = Ledger(job)
+        self.progress = JobProgress(job)
         self.code = ""  # the name of the gRPC status that it closed with
         self.arrived = time.monotonic() if arrived is None else arrived
         self.first_token_at = self.last_token_at = 0.0
         self._router, self._metrics, self._on_close, self._can_resume = router, metrics, on_close, can_resume
-        self._failover = Failover(self.ledger, can_resume)
+        self._failover = Failover(self.progress, can_resume)
         self._attempt_id: str | None = None  # None: ended, or parked until the client catches up
         self._admitted = False
         self._worker_id = ""
@@ -69,7 +69,7 @@ class Stream:
         while not self._unread:
             if self._error:
                 raise self._error
-            if self.ledger.finished or self.code:
+            if self.progress.finished or self.code:
                 raise StopAsyncIteration
             if self._attempt_id is None:
                 self._submit()
@@ -92,7 +92,7 @@ class Stream:
     def close(self, unfinished: str = "CANCELLED") -> None:
         """`unfinished` is the status to record if the answer was still under way."""
         if not self.code:
-            complete = self.ledger.finished and not self._unread
+            complete = self.progress.finished and not self._unread
             self.code = self._error.code if self._error else "OK" if complete else unfinished
             self._cancel_attempt()
             self._stop_expiry()
@@ -107,7 +107,7 @@ class Stream:
 
     def fail(self, error: RequestError) -> None:
         """End the stream, after the parts that it holds."""
-        if not (self._error or self.ledger.finished):
+        if not (self._error or self.progress.finished):
             self._error = error
             self._cancel_attempt()
             self._changed.set()
@@ -154,7 +154,7 @@ class Stream:
         if self._worker_id not in ("", worker_id):
             self._count_migration(Cause.HANDOVER)
         self._worker_id = worker_id
-        part = self.ledger.record(pieces, worker_id)
+        part = self.progress.record(pieces, worker_id)
         self.last_token_at = time.monotonic()
         if not self.first_token_at:
             self.first_token_at = self.last_token_at
@@ -167,7 +167,7 @@ class Stream:
 
     def _count_migration(self, cause: Cause) -> None:
         self._worker_id = ""
-        self.ledger.usage.migrations += 1
+        self.progress.usage.migrations += 1
         self._metrics.migrations[cause] += 1
 
     def _submit(self) -> None:

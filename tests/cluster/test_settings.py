@@ -4,10 +4,8 @@ import re
 
 import pytest
 
-from benchmarks.support.server import ROOT
-from tandem.cluster.cli import serve as cli_serve
+from tandem.cluster.cli.serve import setting_flags
 from tandem.cluster.settings import Settings
-from tandem.workers import limits
 from tandem.workers.errors import StartupError
 
 
@@ -41,16 +39,15 @@ def test_a_variable_may_name_the_file(tmp_path, monkeypatch):
     assert Settings.load({}).engine_config().plugins == {"boost": "my_plugin:Boost"}
 
 
-def test_every_setting_has_a_flag_and_every_flag_a_setting():
-    flags = set(inspect.signature(cli_serve.serve).parameters) - {"config", "plugin"}
-    assert flags == set(Settings.model_fields) - {"plugins"}
+def test_every_setting_has_a_flag():
+    assert inspect.signature(setting_flags).parameters.keys() == Settings.model_fields.keys()
 
 
-def test_the_manual_lists_every_setting_and_every_limit():
-    page = (ROOT / "docs/configuration.md").read_text()
-    assert [name for name in Settings.model_fields if f"| `{name}`" not in page] == []
-    stated = {name: float(value.replace(",", "")) for value, name in re.findall(r"\| ([\d,]+) \| `(MAX_\w+)` \|", page)}
-    assert stated == {name: value for name, value in vars(limits).items() if name.startswith("MAX_")}
+@pytest.mark.parametrize("plugins", [["a"], ["=m:C"], ["a=m:C", "a=m:D"]])
+def test_a_plugin_flag_needs_a_name_of_its_own_and_a_class(plugins):
+    assert setting_flags(plugins=["a=m:C"]) == {"plugins": {"a": "m:C"}}
+    with pytest.raises(StartupError, match="NAME=MODULE:CLASS"):
+        setting_flags(plugins=plugins)
 
 
 @pytest.mark.parametrize(
@@ -125,7 +122,7 @@ def test_a_misspelt_variable_is_warned_of(monkeypatch):
     assert "did you mean TANDEM_WORKERS?" in warning
 
 
-def test_gateways_may_differ_in_their_doors_and_in_nothing_else():
+def test_gateways_may_differ_in_their_ports_and_in_nothing_else():
     assert Settings(port=1, api_key="k", drain_delay=5).shared() == Settings().shared()
     assert Settings(max_context=99).shared() != Settings().shared()
 

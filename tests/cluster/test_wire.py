@@ -7,12 +7,38 @@ import pytest
 from tandem.cluster import wire
 from tandem.cluster.answer import Answer, Choice, Usage
 from tandem.protos import inference_pb2 as pb
-from tandem.workers.protocol import FinishReason, Logprob, Origin
-from tandem.workers.request import Request
+from tandem.workers import request as request_module
+from tandem.workers.fields import plain_type
+from tandem.workers.protocol import Logprob, Origin
+from tandem.workers.request import Message, Processor, Request
 
 
-def test_the_request_has_exactly_the_fields_of_the_wire():
-    assert set(Request.model_fields) == set(pb.GenerateRequest.DESCRIPTOR.fields_by_name)
+def proto_type(field):
+    if field.message_type and field.message_type.GetOptions().map_entry:
+        return dict[tuple(map(proto_type, field.message_type.fields))]
+    scalars = {field.TYPE_STRING: str, field.TYPE_BOOL: bool, field.TYPE_DOUBLE: float}
+    scalars |= dict.fromkeys((field.TYPE_UINT32, field.TYPE_INT64), int)
+    kind = getattr(request_module, field.message_type.name) if field.message_type else scalars[field.type]
+    return list[kind] if field.is_repeated else kind
+
+
+@pytest.mark.parametrize(
+    ("model", "message"), [(Request, pb.GenerateRequest), (Message, pb.Message), (Processor, pb.Processor)]
+)
+def test_a_request_has_exactly_the_fields_and_types_of_the_proto(model, message):
+    declared = {name: plain_type(field.annotation) for name, field in model.model_fields.items()}
+    assert declared == {field.name: proto_type(field) for field in message.DESCRIPTOR.fields}
+
+
+def test_a_field_is_optional_in_the_proto_unless_its_default_is_zero():
+    """Otherwise a zero that a client sent would be read as unset."""
+    needs_presence = {name for name, field in Request.model_fields.items() if field.default is None or field.default}
+    assert needs_presence == {field.name for field in pb.GenerateRequest.DESCRIPTOR.fields if field.has_presence}
+
+
+def test_an_answer_has_exactly_the_fields_of_the_proto():
+    for kind, message in (Answer, pb.GenerateResponse), (Choice, pb.Choice), (Usage, pb.Usage):
+        assert kind.__dataclass_fields__.keys() - {"parsed"} == set(message.DESCRIPTOR.fields_by_name)
 
 
 @pytest.mark.parametrize(
@@ -33,7 +59,7 @@ def test_a_request_crosses_the_wire_unchanged_and_zero_stays_a_value(fields):
 
 def test_an_answer_crosses_the_wire_unchanged():
     logprob = Logprob(7, -0.5, b"\xff", (Logprob(0, -math.inf, b""),))
-    choices = [Choice(0, "a"), Choice(1, "é", [7], [logprob], [Origin.RECOVERED], FinishReason.STOP, "x")]
+    choices = [Choice(0, "a"), Choice(1, "é", [7], [logprob], [Origin.RECOVERED], "stop", "x")]
     for answer in (Answer("id", choices, Usage(1, 2, 3, 4, 5, 6, 7), "w"), Answer("id", choices)):
         assert wire.answer_from_proto(wire.answer_to_proto(answer)) == answer
 

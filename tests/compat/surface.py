@@ -7,11 +7,14 @@ import enum
 import inspect
 import json
 import sys
+import tempfile
+import urllib.request
 from importlib import import_module
 from pathlib import Path
 from types import SimpleNamespace
 
 from google.protobuf.descriptor_pb2 import FieldDescriptorProto, FileDescriptorProto
+from prometheus_client.parser import text_string_to_metric_families
 from pydantic import BaseModel
 from typer.main import get_command
 
@@ -20,6 +23,14 @@ from tandem.protos import inference_pb2
 
 SNAPSHOT = Path(__file__).with_name("released.json")
 NEVER_BUILT_BY_USERS = (tandem.Engine, tandem.Stream, tandem.AsyncStream)
+# The names that deployment files, scripts and the manual take from each module.
+MODULES = {
+    "tandem.protos.inference_pb2": ["GenerateRequest"],
+    "tandem.protos.inference_pb2_grpc": ["InferenceStub"],
+    "tandem.cluster.cli": ["app", "main"],
+    "tandem.cluster.private_ray": ["PrivateRay"],
+    "tandem.workers.engine": ["SpeculativeEngine"],
+}
 
 
 def proto_surface(file):
@@ -78,7 +89,7 @@ def python_surface(title, thing):
         ours = [
             base for base in thing.__mro__ if base.__module__.partition(".")[0] == thing.__module__.partition(".")[0]
         ]
-        yield from ((f"{title} is a {base.__name__}", "base") for base in ours[1:] if base.__name__ in tandem.__all__)
+        yield from ((f"{title} is a {base.__name__}", "base") for base in ours if base.__name__ in tandem.__all__)
         if thing not in NEVER_BUILT_BY_USERS and any("__init__" in vars(base) for base in ours):
             yield from _signature(title, thing)
         members = {name for base in ours for name in (*vars(base), *inspect.get_annotations(base))}
@@ -105,6 +116,8 @@ def server_surface():
     from tandem.workers.processors.registry import Registry
 
     yield from ((f"setting {name}", "key") for name in Settings.model_fields)
+    yield from default_surface("setting", Settings)
+    yield from default_surface("request", tandem.Request)
     for info in Registry().describe():
         schema = json.loads(info.params_schema_json)
         yield f"processor {info.name}", f"requires {schema.get('required', [])}"
@@ -116,6 +129,33 @@ def server_surface():
             yield from ((f"http {method.upper()} {path} {name}", "field") for name in body.get("properties", ()))
 
 
+def default_surface(kind, model):
+    for name, field in model.model_fields.items():
+        yield f"default {kind} {name}", repr(field.default)
+
+
+def module_surface():
+    for path, names in MODULES.items():
+        yield from ((f"module {path}:{name}", "name") for name in names if hasattr(import_module(path), name))
+    limits = vars(import_module("tandem.workers.limits"))
+    yield from ((f"module tandem.workers.limits:{name}", "name") for name in limits if name.startswith("MAX_"))
+
+
+def metric_surface(exposition):
+    for family in text_string_to_metric_families(exposition):
+        if family.name.startswith("tandem_") and not family.name.endswith("_created"):
+            labels = sorted({label for sample in family.samples for label in sample.labels})
+            yield f"metric {family.name}", f"{family.type}, labels {labels}"
+
+
+def exposition_of(server):
+    """Its `/metrics`, after a request with proposals: a series by position has no labels until then."""
+    with tandem.Client(server.grpc) as client:
+        client.generate("1, 2,", max_tokens=8, regex="(1, 2, )+", prediction="1, 2, 1, 2, ", draft_tokens=4)
+    with urllib.request.urlopen(f"{server.http}/metrics") as reply:
+        return reply.read().decode()
+
+
 def proto_file():
     return FileDescriptorProto.FromString(inference_pb2.DESCRIPTOR.serialized_pb)
 
@@ -123,7 +163,7 @@ def proto_file():
 def surface():
     from tandem.cluster.cli import app
 
-    table = dict((*proto_surface(proto_file()), *command_surface(app), *server_surface()))
+    table = dict((*proto_surface(proto_file()), *command_surface(app), *server_surface(), *module_surface()))
     for module in map(import_module, ("tandem", "tandem.adapters", "tandem.testing")):
         for name in module.__all__:
             table.update(python_surface(f"python {module.__name__}.{name}", getattr(module, name)))
@@ -137,7 +177,11 @@ def broken(released, current):
 
 
 if __name__ == "__main__":
-    released, current = json.loads(SNAPSHOT.read_text()) if SNAPSHOT.exists() else {}, surface()
+    from benchmarks.support.server import Server
+    from tandem.testing.tiny_model import write_tiny_model
+
+    with tempfile.TemporaryDirectory() as folder, Server("--model", write_tiny_model(Path(folder))) as server:
+        released, current = json.loads(SNAPSHOT.read_text()), surface() | dict(metric_surface(exposition_of(server)))
     if faults := broken(released, current):
         sys.exit("\n".join(["These were released, and must stay as they are:", *faults]))
     SNAPSHOT.write_text(json.dumps(current, indent=0, sort_keys=True) + "\n")

@@ -40,7 +40,7 @@ def test_the_example_engine_samples_and_drops_a_cancelled_job(keyed):
     until(lambda: not keyed.status().workers[0].running_requests, seconds=30)
 
 
-def test_a_field_that_the_engine_does_not_honour_is_refused_through_both_doors(engine_server, keyed):
+def test_a_field_that_the_engine_does_not_honour_is_refused_through_both_apis(engine_server, keyed):
     with pytest.raises(tandem.Unimplemented, match="seed"):
         keyed.generate("a", seed=1)
     api = openai.OpenAI(base_url=f"{engine_server.http}/v1", api_key=KEY)

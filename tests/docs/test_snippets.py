@@ -62,6 +62,6 @@ def test_the_mirror_engine_follows_the_protocol_and_resumes(tiny_model):
     assert [each[1:] for each in outputs if each[0] == "b"] == [(71, "Piece"), (70, "Finished")]
 
 
-def test_the_openai_page_names_every_parameter():
-    known = {*ChatBody.model_fields, *CompletionBody.model_fields, *HARMLESS} - {"prompt"}
+def test_the_openai_page_names_every_parameter_that_is_no_field_of_a_request():
+    known = {*ChatBody.model_fields, *CompletionBody.model_fields, *HARMLESS} - tandem.Request.model_fields.keys()
     assert [name for name in sorted(known) if f"`{name}`" not in page("openai")] == []

@@ -1,12 +1,14 @@
 """The bodies of OpenAI's requests, with Tandem's own fields beside OpenAI's. `Request` checks the ranges."""
 
-from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
+from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar, get_origin
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, create_model, model_validator
+from pydantic.fields import FieldInfo
 
 from tandem.workers import limits
 from tandem.workers.errors import InvalidRequest, explain, quote
-from tandem.workers.request import FEW_BIASES, Request, check_size
+from tandem.workers.fields import plain_type
+from tandem.workers.request import FEW_BIASES, INPUTS, Request, check_size
 
 MAX_TOOLS = 128
 # They concern billing, storage or the provider's caches, so they cannot change an answer.
@@ -170,42 +172,35 @@ def _listed(value: Any) -> Any:
     return [value] if isinstance(value, str) else value
 
 
-class Body(_Part):
-    """What chat and plain completions share."""
+def _body_field(field: FieldInfo) -> tuple[Any, Any]:
+    """Without its limits: `Request` checks them, after the body's other names for a field are resolved."""
+    kind = plain_type(field.annotation)
+    if get_origin(kind) is list:
+        return kind, Field(default=[], fail_fast=True)
+    return kind | None if field.default is None else kind, field.default
+
+
+_shared: dict[str, Any] = {name: _body_field(each) for name, each in Request.model_fields.items() if name not in INPUTS}
+_RequestFields: Any = create_model("_RequestFields", __base__=_Part, **_shared)
+
+
+class Body(_RequestFields, _Part):
+    """What chat and plain completions share: every field of `Request`, and here those that differ or are added."""
 
     renamed: ClassVar[frozenset[str]] = frozenset({"prompt", "messages", "logprobs", "prediction"})
 
     model: str | None = None
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
-    max_tokens: int | None = None
-    stop: Annotated[Many[str], BeforeValidator(_listed, json_schema_input_type=str | list[str])] = []
-    temperature: float | None = None
-    top_p: float | None = None
-    seed: int | None = None
-    n: int = Field(default=1, ge=1, le=limits.MAX_CHOICES)
-    frequency_penalty: float | None = None
-    presence_penalty: float | None = None
-    logit_bias: Annotated[dict[int, float], FEW_BIASES] = {}
     response_format: ResponseFormat = ResponseFormat()
-    prediction: Annotated[Prediction, _or_bare("content")] | None = None
-
-    request_id: str = ""
     return_token_ids: bool = Field(default=False, description="Add `token_ids` to each choice.")
-    min_tokens: int = 0
-    stop_token_ids: Many[int] = []
-    ignore_eos: bool = False
-    top_k: int | None = None
-    min_p: float | None = None
-    repetition_penalty: float | None = None
-    bad_words: Many[str] = []
-    allowed_token_ids: Many[int] = []
+
+    stop: Annotated[Many[str], BeforeValidator(_listed, json_schema_input_type=str | list[str])] = []
+    n: int = Field(default=1, ge=1, le=limits.MAX_CHOICES)
+    logit_bias: Annotated[dict[int, float], FEW_BIASES] = {}
+    prediction: Annotated[Prediction, _or_bare("content")] | None = None
     json_schema: dict[str, Any] | str | None = None
-    regex: str | None = None
-    grammar: str | None = None
-    allowed_texts: Many[str] = []
     processors: Annotated[Many[Annotated[NamedProcessor, _or_bare("name")]], BeforeValidator(_list_of_processors)] = []
-    draft_tokens: int | None = None
 
     @classmethod
     def read(cls, data: bytes) -> Self:
@@ -242,8 +237,8 @@ class Body(_Part):
 
 
 def _whole_body(error: ValidationError) -> str:
-    is_ours = error.errors()[0]["type"] == "value_error"
-    return explain(error) if is_ours else f"the body must be a JSON object: {explain(error)}"
+    is_from_validator = error.errors()[0]["type"] == "value_error"
+    return explain(error) if is_from_validator else f"the body must be a JSON object: {explain(error)}"
 
 
 class ChatBody(Body):
@@ -282,7 +277,6 @@ class CompletionBody(Body):
         BeforeValidator(_list_of_prompts, json_schema_input_type=str | list[int] | list[str] | list[list[int]]),
     ]
     max_tokens: int = 16
-    logprobs: int | None = None
     echo: bool = False
 
     def request_fields(self) -> dict[str, Any]:

@@ -11,14 +11,14 @@ from typing import Any
 from tandem.cluster.api.openai.bodies import ChatBody, ChatMessage
 from tandem.cluster.api.openai.tool_grammar import LIST, Dialect, call_head, callable_functions, tool_grammar
 from tandem.cluster.api.openai.tool_parser import CLOSE, OPEN
-from tandem.cluster.client.options import json_text, parse_request
+from tandem.cluster.request_builder import json_text, parse_request
 from tandem.workers.checkpoint.model_info import ModelInfo
 from tandem.workers.errors import InvalidRequest, quote
 from tandem.workers.request import Request
 
 Turn = dict[str, Any]
 
-BRIEFING = """You can call these functions:
+TOOL_PROMPT = """You can call these functions:
 <tools>{tools}</tools>
 
 To call functions, answer in exactly this format:
@@ -47,7 +47,7 @@ def chat_request(body: ChatBody, model_info: ModelInfo, request_id: str) -> Requ
         fields["prompt"] = _render(model_info, [_native_turn(message) for message in body.messages], tools)
     else:
         turns = _plain_turns(body.messages)
-        fields["messages"] = _briefed(turns, tools, _takes_system(model_info)) if tools else turns
+        fields["messages"] = _with_tool_prompt(turns, tools, _takes_system(model_info)) if tools else turns
     return parse_request(fields)
 
 
@@ -74,7 +74,7 @@ def native_dialect(model_info: ModelInfo) -> Dialect | None:
 @lru_cache(maxsize=4)
 def _takes_system(model_info: ModelInfo) -> bool:
     with suppress(InvalidRequest):
-        return "its brief" in _render(model_info, [_turn("system", "its brief"), _turn("user", "?")], [])
+        return "its content" in _render(model_info, [_turn("system", "its content"), _turn("user", "?")], [])
     return False
 
 
@@ -82,7 +82,7 @@ def _render(model_info: ModelInfo, turns: list[Turn], tools: list[Turn]) -> str:
     try:
         template = model_info.tokenizer.apply_chat_template
         return str(template(turns, tools=tools or None, tokenize=False, add_generation_prompt=True))
-    except Exception as error:  # a template refuses a conversation by raising whatever it likes
+    except Exception as error:  # a template refuses a conversation by raising an exception of any type
         raise InvalidRequest(f"messages: the model's chat template refuses them: {quote(str(error))}") from None
 
 
@@ -126,12 +126,12 @@ def _results(contents: list[str]) -> str:
     return "".join(f"The function returned: {content}\n" for content in contents) + AFTER_RESULTS
 
 
-def _briefed(turns: list[Turn], tools: list[Turn], takes_system: bool) -> list[Turn]:
+def _with_tool_prompt(turns: list[Turn], tools: list[Turn], takes_system: bool) -> list[Turn]:
     example = LIST.write([call_head("function_name") + '{"argument_name": "value"}}'])
-    briefing = BRIEFING.format(tools=json_text("tools", tools), example=example)
+    tool_prompt = TOOL_PROMPT.format(tools=json_text("tools", tools), example=example)
     first, *rest = turns
     if first["role"] == "system":
-        return [_turn("system", f"{first['content']}\n\n{briefing}"), *rest]
+        return [_turn("system", f"{first['content']}\n\n{tool_prompt}"), *rest]
     if takes_system:
-        return [_turn("system", briefing), *turns]
-    return [_turn(first["role"], f"{briefing}\n\n{first['content']}"), *rest]
+        return [_turn("system", tool_prompt), *turns]
+    return [_turn(first["role"], f"{tool_prompt}\n\n{first['content']}"), *rest]

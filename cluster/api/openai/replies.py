@@ -7,11 +7,10 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any, ClassVar
 
-from tandem.cluster.answer import Answer, Choice, Usage
+from tandem.cluster.answer import Answer, Choice, Usage, finite
 from tandem.cluster.api.openai.bodies import Body, ChatBody, CompletionBody
 from tandem.cluster.api.openai.tool_parser import CallReader
-from tandem.cluster.client.results import REASONS, finite
-from tandem.workers.protocol import FinishReason, Logprob
+from tandem.workers.protocol import Logprob
 
 Json = dict[str, Any]
 
@@ -36,7 +35,7 @@ class Reply(ABC):
         return {**self._head, "object": self.whole_object, "choices": choices, "usage": _usage(answer.usage or Usage())}
 
     def chunks(self, part: Answer, prompt_tokens: int) -> Iterator[Json]:
-        """One chunk for each choice that has something to say, and after the last part the usage."""
+        """One chunk for each choice that has new content, and after the last part the usage."""
         options, head = self._body.stream_options, {**self._head, "object": self.chunk_object}
         for piece in part.choices:
             self._completion_tokens += len(piece.token_ids)
@@ -56,7 +55,7 @@ class Reply(ABC):
     def _delta(self, piece: Choice, even_if_empty: bool) -> Json | None: ...
 
     def _finish(self, fields: Json, choice: Choice) -> Json:
-        fields = {"index": choice.index, "finish_reason": REASONS.get(choice.finish_reason), **fields}
+        fields = {"index": choice.index, "finish_reason": choice.finish_reason, **fields}
         return {**fields, "token_ids": choice.token_ids} if self._body.return_token_ids else fields
 
     def _is_first(self, piece: Choice) -> bool:
@@ -66,7 +65,7 @@ class Reply(ABC):
 
     def _shown(self, choice: Choice) -> Sequence[Logprob]:
         """OpenAI lists no logprob for the end token."""
-        ended = choice.finish_reason is FinishReason.STOP and choice.logprobs and choice.token_ids[-1] in self._ends
+        ended = choice.finish_reason == "stop" and choice.logprobs and choice.token_ids[-1] in self._ends
         return choice.logprobs[:-1] if ended else choice.logprobs
 
 
@@ -105,7 +104,7 @@ class ChatReply(Reply):
             return choice.text, [], fields
         reader = self._readers[choice.index]
         content, calls = reader.feed(choice.text, last=choice.finish_reason is not None)
-        if reader.calls and choice.finish_reason is FinishReason.STOP:
+        if reader.calls and choice.finish_reason == "stop":
             fields["finish_reason"] = "tool_calls"
         return content, calls, fields
 
@@ -132,19 +131,21 @@ class CompletionReply(Reply):
             offsets.append(self._offsets[choice.index])
             self._offsets[choice.index] += sum(byte & 0xC0 != 0x80 for byte in entry.token)  # characters begun
         return {
-            "tokens": [_spelt(entry) for entry in entries],
+            "tokens": [_token_text(entry) for entry in entries],
             "token_logprobs": [finite(entry.logprob) for entry in entries],
-            "top_logprobs": [{_spelt(each): finite(each.logprob) for each in (*entry.top, entry)} for entry in entries],
+            "top_logprobs": [
+                {_token_text(each): finite(each.logprob) for each in (*entry.top, entry)} for entry in entries
+            ],
             "text_offset": offsets,
         }
 
 
-def _spelt(entry: Logprob) -> str:
+def _token_text(entry: Logprob) -> str:
     return entry.token.decode(errors="backslashreplace")  # so that two parts of characters stay two keys
 
 
 def _token(entry: Logprob) -> Json:
-    return {"token": _spelt(entry), "logprob": finite(entry.logprob), "bytes": list(entry.token)}
+    return {"token": _token_text(entry), "logprob": finite(entry.logprob), "bytes": list(entry.token)}
 
 
 def _totals(prompt_tokens: int, completion_tokens: int) -> Json:

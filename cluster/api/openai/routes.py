@@ -2,11 +2,11 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Iterator, Sequence
+from collections.abc import AsyncIterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from dataclasses import astuple, replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import fastapi
 from fastapi.responses import JSONResponse, Response
@@ -20,19 +20,18 @@ from tandem.cluster.api.openai.errors import UnknownModel, describe, error_body,
 from tandem.cluster.api.openai.prompts import chat_request
 from tandem.cluster.api.openai.replies import ChatReply, CompletionReply, Reply
 from tandem.cluster.api.openai.transport import EventStream, event, large_json, read_body, while_connected
-from tandem.cluster.client.options import build_request
+from tandem.cluster.gateway.gateway import Gateway
 from tandem.cluster.gateway.stream import Stream, read_whole
+from tandem.cluster.request_builder import build_request
 from tandem.workers.errors import RequestError, quote
 from tandem.workers.request import Request
 
-if TYPE_CHECKING:
-    from tandem.cluster.gateway.gateway import Gateway
-
-_TOOL_LANE = ThreadPoolExecutor(2, "tools")  # their grammars can take seconds to compile, and plain requests never wait
+# A grammar for tools can take seconds to compile. On threads of its own, it delays no other request.
+_TOOL_THREADS = ThreadPoolExecutor(2, "tools")
 _declare_key = HTTPBearer(auto_error=False)  # for the OpenAPI document; the gateway does the checking
 
 
-def routes(gateway: "Gateway") -> fastapi.APIRouter:
+def routes(gateway: Gateway) -> fastapi.APIRouter:
     router, started = fastapi.APIRouter(), int(time.time())
     keyed: dict[str, Any] = {"dependencies": [fastapi.Depends(_declare_key)], "tags": ["OpenAI"]}
 
@@ -66,7 +65,7 @@ def routes(gateway: "Gateway") -> fastapi.APIRouter:
     return router
 
 
-def install(app: fastapi.FastAPI, gateway: "Gateway") -> None:
+def install(app: fastapi.FastAPI, gateway: Gateway) -> None:
     """Give every error OpenAI's shape, an unknown path's too."""
 
     async def refused(_: fastapi.Request, error: RequestError) -> Response:
@@ -104,29 +103,29 @@ def _documented(kind: type[Body], model: str) -> dict[str, Any]:
     return {"requestBody": {"required": True, "content": {"application/json": {"schema": inlined(schema)}}}}
 
 
-def _check_model(gateway: "Gateway", name: str | None) -> None:
+def _check_model(gateway: Gateway, name: str | None) -> None:
     if name is not None and name != gateway.model:
         raise UnknownModel(f"model: this server has only {gateway.model!r} (got {quote(name)})")
 
 
-async def _complete(gateway: "Gateway", http: fastapi.Request, kind: type[Body]) -> Response:
+async def _complete(gateway: Gateway, http: fastapi.Request, kind: type[Body]) -> Response:
     names: dict[str, str] = {}
 
     async def work(data: bytes, closing: ExitStack) -> Response:
         with ExitStack() as arrival:
-            with _counting_refusals(gateway):
+            with gateway.counting_refusals():
                 arrival.enter_context(gateway.arrival())
                 body = await asyncio.to_thread(kind.read, data)
                 names.update(_client_names(body))
                 _check_model(gateway, body.model)
-                lane = _TOOL_LANE if isinstance(body, ChatBody) and body.tools else None
-                reply, requests = await asyncio.get_running_loop().run_in_executor(lane, _plan, gateway, body)
+                threads = _TOOL_THREADS if isinstance(body, ChatBody) and body.tools else None
+                reply, requests = await asyncio.get_running_loop().run_in_executor(threads, _prepare, gateway, body)
             streams = [closing.enter_context(await gateway.open(each, has_arrived=True)) for each in requests]
         return await _respond(body, reply, streams, closing)
 
     try:
         gateway.authorize(http.headers.get("authorization"))
-        with _counting_refusals(gateway):
+        with gateway.counting_refusals():
             data = await read_body(http)
         with ExitStack() as closing:
             return await while_connected(http.receive, work(data, closing))
@@ -136,16 +135,7 @@ async def _complete(gateway: "Gateway", http: fastapi.Request, kind: type[Body])
         return Response(status_code=499)
 
 
-@contextmanager
-def _counting_refusals(gateway: "Gateway") -> Iterator[None]:
-    try:
-        yield
-    except RequestError as error:
-        gateway.count_refusal(error)
-        raise
-
-
-def _plan(gateway: "Gateway", body: Body) -> tuple[Reply, list[Request]]:
+def _prepare(gateway: Gateway, body: Body) -> tuple[Reply, list[Request]]:
     model_info = gateway.preprocessor.model_info
     if isinstance(body, ChatBody):
         reply: Reply = ChatReply(body, gateway.model, model_info.end_token_ids)
@@ -202,26 +192,26 @@ async def _respond(body: Body, reply: Reply, streams: Sequence[Stream], closing:
 async def _interleaved(streams: Sequence[AsyncIterator[Answer]], n: int) -> AsyncIterator[Answer]:
     """The streams of several prompts as one: choices numbered through, and the usage summed."""
 
-    async def next_of(place: int) -> tuple[int, Answer | RequestError]:
+    async def next_of(position: int) -> tuple[int, Answer | RequestError]:
         try:
-            return place, await anext(streams[place])
+            return position, await anext(streams[position])
         except RequestError as error:
-            return place, error
+            return position, error
 
-    waiting = {asyncio.create_task(next_of(place)) for place in range(len(streams))}
+    waiting = {asyncio.create_task(next_of(position)) for position in range(len(streams))}
     usages: list[tuple[int, ...]] = []
     try:
         while waiting:
             done, waiting = await asyncio.wait(waiting, return_when=asyncio.FIRST_COMPLETED)
-            for place, part in (task.result() for task in done):
+            for position, part in (task.result() for task in done):
                 if isinstance(part, RequestError):
                     raise part
                 if part.usage:
                     usages.append(astuple(part.usage))
                 else:
-                    waiting.add(asyncio.create_task(next_of(place)))
+                    waiting.add(asyncio.create_task(next_of(position)))
                 total = Usage(*map(sum, zip(*usages, strict=True))) if len(usages) == len(streams) else None
-                choices = [replace(choice, index=place * n + choice.index) for choice in part.choices]
+                choices = [replace(choice, index=position * n + choice.index) for choice in part.choices]
                 yield replace(part, choices=choices, usage=total)
     finally:
         for task in waiting:

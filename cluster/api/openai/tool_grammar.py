@@ -9,7 +9,7 @@ from typing import Any
 
 from tandem.cluster.api.openai.bodies import ChatBody, Function
 from tandem.cluster.api.openai.tool_parser import CLOSE, OPEN
-from tandem.cluster.client.options import json_text
+from tandem.cluster.request_builder import json_text
 from tandem.workers import limits
 from tandem.workers.checkpoint.model_info import ModelInfo
 from tandem.workers.errors import InvalidRequest, quote
@@ -33,7 +33,7 @@ class Dialect:
         return OPEN + self.before + self.between.join(calls) + self.after
 
 
-LIST = Dialect("[", ", ", "]" + CLOSE)  # what SmolLM2 was trained on, and what any other model is taught
+LIST = Dialect("[", ", ", "]" + CLOSE)  # what SmolLM2 was trained on, and what any other model is asked for
 
 
 def call_head(name: str) -> str:
@@ -61,7 +61,7 @@ def tool_grammar(body: ChatBody, dialect: Dialect, content: dict[str, Any] | str
 
     def json_rule(field: str, schema: dict[str, Any] | str) -> str:
         schemas[field] = schema if isinstance(schema, str) else json_text(field, schema)
-        with _blaming(field):
+        with _errors_named(field):
             _check_size(schemas[field])
             return "%json " + json.dumps(enforceable(schemas[field]), ensure_ascii=False, separators=(",", ":"))
 
@@ -104,14 +104,14 @@ def _arguments_schema(function: Function) -> dict[str, Any]:
 
 def _check(grammar: str, schemas: dict[str, str], vocabulary: Vocabulary) -> None:
     """Compile it, as the gateway is about to from the same caches. If that fails, find the schema at fault."""
-    with _blaming("tools: their grammar"):
+    with _errors_named("tools: their grammar"):
         _check_size(grammar)
         compiler.check_compile_limits(compiler.from_grammar, grammar)
         try:
             compiler.compiled(vocabulary, compiler.from_grammar, grammar)
         except ValueError:
             for field, schema in schemas.items():
-                with _blaming(field):
+                with _errors_named(field):
                     compiler.check_compile_limits(compiler.from_json_schema, schema)
                     compiler.compiled(vocabulary, compiler.from_json_schema, schema)
             raise
@@ -123,7 +123,7 @@ def _check_size(text: str) -> None:
 
 
 @contextmanager
-def _blaming(field: str) -> Iterator[None]:
+def _errors_named(field: str) -> Iterator[None]:
     try:
         yield
     except ValueError as error:

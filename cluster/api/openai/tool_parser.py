@@ -1,4 +1,4 @@
-"""Tool calls out of an answer's text, as it streams. The grammar in `openai_tools` guarantees their form."""
+"""Tool calls out of an answer's text, as it streams. The grammar in `tool_grammar` guarantees their form."""
 
 import re
 import uuid

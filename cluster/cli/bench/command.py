@@ -4,22 +4,20 @@ import sys
 from importlib.util import find_spec
 from itertools import cycle, islice
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
 
-from tandem.cluster.cli.options import connect, flags, request_options
+from tandem.cluster.cli.flags import flags
+from tandem.cluster.cli.options import Client, connect, request_options
 from tandem.cluster.cli.terminal import as_json
 from tandem.workers.errors import TandemError, quote
-
-if TYPE_CHECKING:
-    from tandem.cluster.client.remote import Client
 
 DEFAULT_TOKENS = 64
 PLOT_TYPES = (".png", ".svg", ".pdf")
 
 
-@flags(client=connect, options=request_options)
+@flags(client=connect, given=request_options)
 def bench(
     prompts: Annotated[
         Path | None, typer.Argument(help='JSON Lines of {"prompt": ..., "task": ...}. Unset: six of our own.')
@@ -27,7 +25,7 @@ def bench(
     streams: Annotated[int, typer.Option(min=1, max=1024, help="Requests open at once.")] = 1,
     count: Annotated[
         int | None,
-        typer.Option(min=1, max=10**6, help="Requests; the prompts go round. Unset: each once, or one a stream."),
+        typer.Option(min=1, max=10**6, help="Requests; the prompts repeat. Unset: each once, or one a stream."),
     ] = None,
     raw: Annotated[bool, typer.Option("--raw", help="Send prompts without the chat template.")] = False,
     transformers: Annotated[
@@ -36,21 +34,20 @@ def bench(
     json: Annotated[bool, typer.Option("--json", help="Print JSON instead of a table.")] = False,
     plot: Annotated[Path | None, typer.Option(help="Draw the figures in this .png, .svg or .pdf file.")] = None,
     *,
-    client: "Client",
-    options: dict[str, Any],
+    client: Client,
+    given: dict[str, Any],
 ) -> None:
     """Measure a running server's latency and throughput. Answers are greedy and 64 tokens at most, unless set."""
     from tandem.cluster.cli.bench import timing as timer
     from tandem.cluster.cli.bench.prompts import load_prompts
     from tandem.cluster.cli.bench.report import Report
 
-    given = {name: value for name, value in options.items() if value is not False and value not in (None, [], {})}
     _check(plot, transformers, streams, given)
     options = {"temperature": 0, "max_tokens": DEFAULT_TOKENS, **given}
     listed = load_prompts(prompts, raw=raw)
     work = list(islice(cycle(listed), count or max(len(listed), streams)))
     status, ours = client.status(), timer.timed(client, **options)
-    client.generate("Hello", max_tokens=4)  # a first request pays for the connection
+    client.generate("Hello", max_tokens=4)  # so that no timed request includes the connection
     print(f"Timing {len(work)} requests...", file=sys.stderr)
     peers = {}
     if transformers:
@@ -74,7 +71,7 @@ def bench(
 
 
 def _check(plot: Path | None, transformers: bool, streams: int, given: dict[str, Any]) -> None:
-    """Refuse now what would otherwise spoil a finished run."""
+    """Refuse before the run what would otherwise fail only after it."""
     if plot and (plot.suffix.lower() not in PLOT_TYPES or not plot.parent.is_dir()):
         raise TandemError(
             f"--plot: must be a {', '.join(PLOT_TYPES)} file in a folder that exists (got {quote(str(plot))})"

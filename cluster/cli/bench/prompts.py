@@ -4,7 +4,7 @@ from pathlib import Path
 
 from tandem.cluster.cli.batch_files import read_lines
 from tandem.cluster.cli.bench.timing import Prompt
-from tandem.cluster.client.options import conversation
+from tandem.cluster.request_builder import conversation
 from tandem.workers.errors import TandemError, quote
 
 OWN = (
@@ -22,7 +22,7 @@ OWN = (
 
 
 def load_prompts(path: Path | None, *, raw: bool = False) -> list[Prompt]:
-    """Each line is a JSON object with a `prompt` and perhaps a `task`. Other keys are the file's own business."""
+    """Each line is a JSON object with a `prompt` and perhaps a `task`. Other keys are ignored."""
     texts = OWN if path is None else _read(path)
     return [Prompt(task, text if raw else conversation(text)) for task, text in texts]
 

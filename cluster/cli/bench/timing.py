@@ -1,4 +1,4 @@
-"""Timing answers as a client sees them."""
+"""Timing answers as a client sees them: time to first token (TTFT), inter-token latency and throughput."""
 
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from tandem.cluster.client.calls import Calls
-from tandem.cluster.client.options import Input
+from tandem.cluster.request_builder import Input
 
 
 @dataclass(frozen=True, slots=True)

@@ -51,9 +51,9 @@ def test_a_large_answer_is_the_same_json():
     assert json.loads(large_json(payload)) == payload
 
 
-def door(places):
+def gateway_with_capacity(capacity):
     gateway = Gateway(Settings())
-    config = SimpleNamespace(max_queue=places - 64, max_sequences=0, placement=SimpleNamespace(max_workers=1))
+    config = SimpleNamespace(max_queue=capacity - 64, max_sequences=0, placement=SimpleNamespace(max_workers=1))
     gateway.begin(Mock(), Mock(), Mock(config=config))
     app = make_app(gateway)
 
@@ -69,10 +69,10 @@ def door(places):
 
 
 def test_an_unforeseen_error_has_openais_shape_and_is_counted(monkeypatch):
-    monkeypatch.setattr(openai_api, "_plan", lambda *_: 1 / 0)
+    monkeypatch.setattr(openai_api, "_prepare", lambda *_: 1 / 0)
 
     async def scenario():
-        gateway, post = door(1)
+        gateway, post = gateway_with_capacity(1)
         response = await post(HELLO)
         assert (response.status_code, response.body["error"]["type"]) == (500, "server_error")
         assert gateway._metrics.requests["INTERNAL"] == 1
@@ -83,15 +83,15 @@ def test_an_unforeseen_error_has_openais_shape_and_is_counted(monkeypatch):
 def test_work_on_tools_is_bounded_awaited_by_a_drain_and_dropped_with_its_client(monkeypatch):
     release, begun = threading.Event(), []
 
-    def plan(*_):
+    def prepare(*_):
         begun.append(1)
         release.wait(30)
-        raise InvalidRequest("planned")
+        raise InvalidRequest("prepared")
 
-    monkeypatch.setattr(openai_api, "_plan", plan)
+    monkeypatch.setattr(openai_api, "_prepare", prepare)
 
     async def scenario():
-        gateway, post = door(3)
+        gateway, post = gateway_with_capacity(3)
         running = [post(HELLO | TOOLS), post(HELLO | TOOLS)]
         while len(begun) < 2:
             await asyncio.sleep(0.01)

@@ -12,7 +12,6 @@ from benchmarks.support.server import until, whole
 from tandem.cluster import wire
 from tandem.protos import inference_pb2 as pb
 from tandem.workers import limits
-from tandem.workers.protocol import FinishReason
 
 CODE = grpc.StatusCode
 USER = [pb.Message(role="user", content="hello")]
@@ -38,7 +37,7 @@ def test_the_pieces_of_a_stream_join_to_the_whole_answer(server):
             choice.token_ids,
             choice.logprobs,
         )
-        assert (len(choice.origins), choice.finish_reason) == (40, FinishReason.LENGTH)
+        assert (len(choice.origins), choice.finish_reason) == (40, "length")
     assert [message.HasField("usage") for message in messages] == [False] * (len(messages) - 1) + [True]
     assert {message.request_id for message in messages} == {"r"}
     prompt = server.stub.Tokenize(pb.TokenizeRequest(messages=USER)).token_ids

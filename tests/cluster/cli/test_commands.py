@@ -14,9 +14,7 @@ import pytest
 
 from benchmarks.support.server import until
 from tandem import Choice, Logprob, Origin
-from tandem.cluster.cli.options import request_options
 from tandem.cluster.cli.terminal import Painter
-from tandem.cluster.client.options import Options
 from tests.servers import MODEL, user
 
 HOSTILE = "a\x1b[2J\x1b]0;title\x07\r\x9b[bold red]b[/]"
@@ -35,10 +33,6 @@ def test_help_lists_every_command_and_loads_nothing_heavy():
         assert re.search(rf"\W {command} ", done.stdout)
     loaded = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert "typer" in loaded and not loaded & {"torch", "ray", "transformers", "grpc", "fastapi", "numpy"}
-
-
-def test_every_option_of_a_request_has_a_flag():
-    assert Options.__annotations__.keys() - request_options().keys() == {"request_id", "n", "logprobs"}
 
 
 def test_generate_prints_the_answer_alone_and_its_figures_aside(run, client):
@@ -61,8 +55,8 @@ def test_what_a_model_writes_stays_text(run):
 
 
 def test_color_shows_where_a_prediction_was_right_and_wrong(run):
-    guess = ("--prediction", "one two three four six", "--draft-tokens", 8)
-    shown = run("generate", "x", "--color", *guess, *say("one two three four five\x1b")).stdout
+    prediction = ("--prediction", "one two three four six", "--draft-tokens", 8)
+    shown = run("generate", "x", "--color", *prediction, *say("one two three four five\x1b")).stdout
     assert re.search(r"\x1b\[32m[^\x1b]*three four\x1b\[0m\x1b\[31m five\x1b\[0m", shown)
     assert re.sub(r"\x1b\[\d+m", "", shown) == "one two three four five\\x1b\n"
 

@@ -17,8 +17,7 @@ from typing_extensions import TypedDict
 
 import tandem
 from benchmarks.support.server import until
-from tandem.cluster.client.options import build_request
-from tandem.workers.request import INPUTS
+from tandem.cluster.request_builder import build_request
 from tests.servers import CONTEXT, user
 
 COUNT = "1, 2, 3, 4, 5,"
@@ -31,7 +30,7 @@ class Pet(BaseModel):
 
 
 @pytest.fixture(params=["client", "llm"])
-def door(request):
+def caller(request):
     return request.getfixturevalue(request.param)
 
 
@@ -43,30 +42,26 @@ def test_importing_tandem_and_its_clients_loads_nothing_heavy():
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "[] []\n"
 
 
-def test_the_typed_options_are_the_fields_of_a_request():
-    assert tandem.Options.__annotations__.keys() == tandem.Request.model_fields.keys() - set(INPUTS)
-
-
-def test_text_token_ids_and_messages_are_all_inputs(door):
+def test_text_token_ids_and_messages_are_all_inputs(caller):
     asked = {"temperature": 0, "max_tokens": 6}
-    assert door.generate(COUNT, **asked).text == door.generate(door.tokenize(COUNT), **asked).text == " 6, 7,"
-    assert door.chat("Hi", **asked).token_ids == door.generate(door.tokenize(user("Hi")), **asked).token_ids
+    assert caller.generate(COUNT, **asked).text == caller.generate(caller.tokenize(COUNT), **asked).text == " 6, 7,"
+    assert caller.chat("Hi", **asked).token_ids == caller.generate(caller.tokenize(user("Hi")), **asked).token_ids
 
 
-def test_a_stream_joins_to_the_whole_answer(door):
+def test_a_stream_joins_to_the_whole_answer(caller):
     asked = {"seed": 1, "n": 2, "max_tokens": 8, "logprobs": 1, "draft_tokens": 0}
-    whole = door.generate(COUNT, **asked)
-    with door.stream(COUNT, **asked) as stream:
+    whole = caller.generate(COUNT, **asked)
+    with caller.stream(COUNT, **asked) as stream:
         pieces = list(stream)
     assert stream.result().choices == whole.choices
     assert "".join(c.text for piece in pieces for c in piece.choices if c.index == 1) == whole.choices[1].text
     assert pieces[-1].usage.completion_tokens == whole.usage.completion_tokens == 16
 
 
-def test_a_pydantic_class_comes_back_parsed(door):
-    pet = door.chat("Invent a pet.", schema=Pet, temperature=0).parsed
+def test_a_pydantic_class_comes_back_parsed(caller):
+    pet = caller.chat("Invent a pet.", schema=Pet, temperature=0).parsed
     assert isinstance(pet, Pet)
-    assert door.stream(user("Invent a pet."), schema=Pet, temperature=0).result().parsed == pet
+    assert caller.stream(user("Invent a pet."), schema=Pet, temperature=0).result().parsed == pet
 
 
 def test_a_class_admits_no_key_that_parsing_would_drop():
@@ -108,14 +103,14 @@ def test_an_answer_that_cannot_be_parsed_says_why_and_is_kept(client):
         client.chat("A pet?", schema=Picky)
 
 
-def test_processors_are_listed_and_named_in_each_form(door):
+def test_processors_are_listed_and_named_in_each_form(caller):
     class Params(BaseModel):
         text: str
 
-    [say] = [info for info in door.processors() if info.name == "say"]
+    [say] = [info for info in caller.processors() if info.name == "say"]
     assert say.params_schema["required"] == ["text"]
     for form in ({"say": {"text": "é!"}}, {"say": Params(text="é!")}, [{"name": "say", "params": {"text": "é!"}}]):
-        assert door.generate("a", processors=form).text == "é!"
+        assert caller.generate("a", processors=form).text == "é!"
 
 
 @pytest.mark.parametrize(
@@ -132,15 +127,15 @@ def test_processors_are_listed_and_named_in_each_form(door):
     ],
     ids=range(8),
 )
-def test_a_fault_raises_its_own_exception_from_a_call_and_from_a_stream(door, prompt, options, kind, said):
+def test_a_fault_raises_its_own_exception_from_a_call_and_from_a_stream(caller, prompt, options, kind, said):
     with pytest.raises(kind, match=said):
-        door.generate(prompt, **options)
+        caller.generate(prompt, **options)
     with pytest.raises(kind, match=said):
-        door.stream(prompt, **options).result()
+        caller.stream(prompt, **options).result()
 
 
-def test_a_failed_stream_never_passes_for_a_whole_answer(door):
-    stream = door.stream("a", processors={"fail_after": {"tokens": 2}}, min_tokens=5)
+def test_a_failed_stream_never_passes_for_a_whole_answer(caller):
+    stream = caller.stream("a", processors={"fail_after": {"tokens": 2}}, min_tokens=5)
     for _ in range(2):
         with pytest.raises(tandem.ProcessorError):
             stream.result()

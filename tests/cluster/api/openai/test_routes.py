@@ -41,7 +41,7 @@ def saying(text):
     return {"processors": [{"name": "say", "params": {"text": text}}]}
 
 
-def test_a_seeded_request_gives_the_same_tokens_through_every_door(api, client, llm):
+def test_a_seeded_request_gives_the_same_tokens_through_every_api(api, client, llm):
     asked = {"seed": 7, "temperature": 0.9, "n": 2, "max_tokens": 16, "frequency_penalty": 0.5}
     own = {"min_p": 0.02, "processors": {"no_repeat_ngram": {"size": 2}}}
     over_http = api.chat.completions.create(
@@ -49,8 +49,8 @@ def test_a_seeded_request_gives_the_same_tokens_through_every_door(api, client, 
     )
     tokens = [choice.token_ids for choice in over_http.choices]
     assert tokens[0] != tokens[1]
-    for door in (client, llm):
-        answer = door.chat(ASK, **asked, **own)
+    for caller in (client, llm):
+        answer = caller.chat(ASK, **asked, **own)
         assert [choice.token_ids for choice in answer.choices] == tokens
         assert [choice.text for choice in answer.choices] == [choice.message.content for choice in over_http.choices]
 
@@ -98,7 +98,7 @@ def test_emoji_and_chinese_stream_as_whole_characters(api):
     assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks) == text
 
 
-def test_logprobs_are_the_models_own_and_spell_the_answer(api, client):
+def test_logprobs_are_the_models_own_and_join_to_the_answer(api, client):
     asked = {"max_tokens": 12, "prediction": "Pear pie."}
     [choice] = chat(api, extra=saying("Pear pie.") | {"prediction": "Pear pie."}, logprobs=True, top_logprobs=3).choices
     [same] = client.chat(ASK, **asked, **saying("Pear pie."), logprobs=3, draft_tokens=0, temperature=0).choices
@@ -189,7 +189,7 @@ def test_json_object_admits_any_object_and_nothing_else(api):
     assert answer("[1]").startswith("{")
 
 
-def test_tandems_own_fields_ride_in_the_body(api):
+def test_tandems_own_fields_go_in_the_body(api):
     assert chat(api, extra={"regex": "(yes|no)!"}).choices[0].message.content in ("yes!", "no!")
     assert "7" not in complete(api, extra={"bad_words": ["7"], "min_p": 0.1, "top_k": 5}).choices[0].text
     schema = {"enum": [1.5, None]}

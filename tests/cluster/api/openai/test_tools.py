@@ -142,7 +142,7 @@ HISTORY = [
 ]
 
 
-def card_with(template):
+def model_info_with(template):
     tokenizer = tiny_tokenizer()
     tokenizer.add_tokens(["<tool_call>", "</tool_call>", "<think>"])
     tokenizer.chat_template = template
@@ -154,7 +154,7 @@ def request_for(model_info, **fields):
 
 
 def test_a_template_that_knows_tools_renders_them_itself():
-    model_info = card_with(TOOL_TEMPLATE)
+    model_info = model_info_with(TOOL_TEMPLATE)
     assert native_dialect(model_info) == BLOCKS
     prompt = request_for(model_info).prompt
     assert json.dumps(TOOLS[1]) in prompt and BLOCKS.write([TIME]) in prompt and "tool\nnoon" in prompt
@@ -162,14 +162,14 @@ def test_a_template_that_knows_tools_renders_them_itself():
 
 @pytest.mark.parametrize(("template", "role"), [(CHAT_TEMPLATE, "system"), (NO_SYSTEM, "user")])
 def test_a_template_that_ignores_tools_is_told_of_them_in_its_first_message(template, role):
-    first, *_, call, result = request_for(card_with(template)).messages
+    first, *_, call, result = request_for(model_info_with(template)).messages
     assert first.role == role and "The weather now." in first.content
     assert (call.content, result.role) == (LIST.write([TIME]), "user") and "noon" in result.content
 
 
 @pytest.mark.parametrize(("template", "dialect"), [(CHAT_TEMPLATE, LIST), (TOOL_TEMPLATE, BLOCKS)])
 def test_the_grammar_admits_text_and_fitting_calls_and_no_other_call(template, dialect):
-    model_info = card_with(template)
+    model_info = model_info_with(template)
 
     def admits(text, **fields):
         vocabulary = vocabulary_of(model_info)
@@ -238,7 +238,7 @@ JUNK = st.recursive(
 
 @pytest.fixture(scope="module")
 def tool_model_info():
-    return card_with(TOOL_TEMPLATE)
+    return model_info_with(TOOL_TEMPLATE)
 
 
 @given(parameters=st.dictionaries(KEYWORDS, JUNK, max_size=3), arguments=st.sampled_from(["", "{", '"\\ud800"', "NaN"]))

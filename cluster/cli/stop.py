@@ -1,0 +1,31 @@
+"""`tandem stop`."""
+
+from functools import partial
+from typing import Annotated
+
+import typer
+
+from tandem.cluster.cli.serve import Config, run_and_exit
+from tandem.cluster.settings import Settings
+
+_ray = partial(typer.Option, rich_help_panel="Ray", show_default=False)
+
+
+def stop(
+    config: Config = None,
+    address: Annotated[str | None, _ray(help="The cluster. Default: auto.", metavar="auto|HOST:PORT")] = None,
+    name: Annotated[str | None, _ray(help="Which deployment on it. Default: default.", metavar="NAME")] = None,
+) -> None:
+    """Take down a deployment's router and workers on a Ray cluster. Its gateways exit."""
+    settings = Settings.load({"address": address, "name": name}, config)
+
+    from tandem.cluster.runtime.deployment import Deployment
+
+    def stop_actors() -> None:
+        deployment = Deployment(settings.name)
+        deployment.connect(settings.address or "auto")
+        count = deployment.stop()
+        deployment.disconnect()
+        print(f"Stopped {count} actor(s) of deployment {settings.name!r}.")
+
+    run_and_exit(stop_actors)
