@@ -4,21 +4,30 @@ from dataclasses import dataclass
 import pytest
 import typer
 
-from tests.compat.surface import SNAPSHOT, broken, command_surface, proto_file, proto_surface, python_surface, surface
+from tests.compat.surface import (
+    SNAPSHOT,
+    broken,
+    command_surface,
+    exposition_of,
+    metric_surface,
+    proto_file,
+    proto_surface,
+    python_surface,
+    surface,
+)
+
+RELEASED = json.loads(SNAPSHOT.read_text())
+METRICS = {name: value for name, value in RELEASED.items() if name.startswith("metric ")}
 
 
-def test_no_released_field_flag_or_name_is_changed_or_removed():
-    released = json.loads(SNAPSHOT.read_text())
-    assert {name.split()[0] for name in released} == {
-        "proto",
-        "rpc",
-        "command",
-        "setting",
-        "processor",
-        "http",
-        "python",
-    }
-    assert broken(released, surface()) == []
+def test_no_released_field_flag_default_or_name_is_changed_or_removed():
+    kinds = {"proto", "rpc", "command", "setting", "default", "processor", "http", "python", "module", "metric"}
+    assert {name.split()[0] for name in RELEASED} == kinds
+    assert broken(RELEASED, surface() | METRICS) == []
+
+
+def test_every_released_metric_keeps_its_name_type_and_labels(smol_server):
+    assert broken(METRICS, dict(metric_surface(exposition_of(smol_server)))) == []
 
 
 @pytest.mark.parametrize("change", [{"name": "text"}, {"number": 99}, {"type": 12}, {"proto3_optional": False}])

@@ -1,0 +1,34 @@
+# Every setting of the release, but for api_key, which excludes api_key_file.
+model: HuggingFaceTB/SmolLM2-360M-Instruct
+draft: ngram
+quantize: INT8
+max-context: 4096
+plugins:
+  boost: my_plugin:Boost
+engine: tandem.workers.engine:SpeculativeEngine
+device: cpu
+threads: 2
+memory_share: 0.5
+kv_cache_tokens: 8192
+step_tokens: 128
+max_sequences: 32
+workers: 2
+max_workers: 4
+worker_gpus: 0.5
+max_queue: 100
+heartbeat_timeout: 20
+step_timeout: 60
+outage_timeout: 90
+scale_up_after: 2.5
+scale_down_after: 30
+address: auto
+name: chat
+host: localhost
+port: 50052
+http_port: 8001
+api_key_file: secrets/key
+tls_cert: secrets/cert.pem
+tls_key: secrets/key.pem
+drain_delay: 5
+drain_timeout: 10
+log_level: Warning
