@@ -4,7 +4,7 @@ The gateway records every token that it receives. Each attempt is the job plus t
 them and continue. Outputs of older attempts are dropped by id, so the client sees no gap and no repeat.
 
 A request that crashes workers would take them all down in turn, so each lost worker counts against its requests. After
-`CRASHES_TO_ISOLATE`, a request gets a worker to itself. Only crashes there fail it, since only those must be its own.
+`CRASHES_TO_ISOLATE`, a request gets a worker to itself. Only crashes there fail it: others may not be its fault.
 """
 
 import pickle

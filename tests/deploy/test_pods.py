@@ -1,6 +1,6 @@
 """The containers' own commands, environment, user, mounts and probes, each pod on a test host of its own.
 
-The tests tell one story, in order, about one cluster.
+The tests share one cluster, and depend on their order.
 """
 
 import os

@@ -98,7 +98,7 @@ def test_an_isolated_attempt_gets_a_worker_to_itself_even_when_all_are_kept_busy
 
 
 @given(st.lists(st.tuples(st.sampled_from(["add", "isolated", "end", "cancel"]), st.integers(0, 999)), max_size=60))
-def test_every_attempt_runs_once_an_isolated_attempt_always_alone_and_no_worker_is_overfilled(moves):
+def test_every_attempt_runs_once_an_isolated_one_runs_alone_and_no_worker_is_overfilled(moves):
     dispatcher, workers, started, wanted = Dispatcher(), ready_workers(3), [], set()
 
     def step():
