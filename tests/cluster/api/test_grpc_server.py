@@ -89,7 +89,7 @@ def test_status_and_processors_describe_the_deployment(server, tiny_model, tiny_
         ({"stop": ["a"] * 1_000_000}, ["stop", "32", "1000000"]),
         ({"bad_words": ["a"] * 1025}, ["bad_words", "1024"]),
         ({"processors": faulty() * 17}, ["processors", "16"]),
-        ({"processors": [pb.Processor(name="gruge")]}, ["'gruge'", "did you mean 'argmax_penalty'"]),
+        ({"processors": [pb.Processor(name="argmax_penalt")]}, ["'argmax_penalt'", "did you mean 'argmax_penalty'"]),
         ({"processors": faulty(fail_at="soon")}, ["fail_at", "soon"]),
         ({"processors": faulty(padding="x" * 2**18)}, ["params_json", str(limits.MAX_PARAMS_CHARS)]),
         ({"json_schema": "{not json"}, ["json_schema"]),
