@@ -4,7 +4,7 @@ import math
 import random
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate
 from typing import Any
 
@@ -23,11 +23,10 @@ from tandem.workers.processors.chain import process
 from tandem.workers.protocol import Failed, Finished, Origin, Piece
 from tandem.workers.request import Request
 from tandem.workers.sampling import noise
-from tandem.workers.sampling.sampler import Row
-from tandem.workers.scheduling.blocks import blocks_for
+from tandem.workers.scheduling.block_pool import blocks_for
 
 LIMITS = ({"top_p": 0.9}, {"min_p": 0.05}, {"top_k": 200, "top_p": 0.9})  # draws are made under the last
-RULES: tuple[dict[str, Any], ...] = (
+PROCESSORS: tuple[dict[str, Any], ...] = (
     {"logit_bias": {70: 2.0}, "repetition_penalty": 1.3, "frequency_penalty": 0.4, "presence_penalty": 0.2},
     {"allowed_token_ids": [0, 5, 70], "min_tokens": 4},
     {"bad_words": ["fox"], "processors": [{"name": "no_repeat_ngram", "params_json": '{"size": 2}'}]},
@@ -47,7 +46,7 @@ class Check:
 
 
 class Logits:
-    """Rounding is measured, not guessed: we may stray from float32 twice as far as transformers itself does."""
+    """Rounding is measured: our logits may differ from float32's twice as much as transformers' own do."""
 
     def __init__(self, module: PreTrainedModel, plan: Plan) -> None:
         chance, self._chunks = random.Random(0), plan.chunks
@@ -89,44 +88,44 @@ def check_sampler(engine: SpeculativeEngine, plan: Plan) -> Iterator[Check]:
     target = torch.randn(vocab, generator=generator)
     draft = target + 0.3 * torch.randn(vocab, generator=generator)
     rows = [sampling_row(engine, temperature=0.7, **limits) for limits in LIMITS]
-    shaped = torch.stack([*[target] * len(rows), draft]).to(device)
-    sampler.shape([*rows, rows[-1]], shaped)
+    processed = torch.stack([*[target] * len(rows), draft]).to(device)
+    sampler.process_logits([*rows, rows[-1]], processed)
     exacts = torch.stack([_distribution(target, row.request) for row in rows])
-    gap = (shaped[:-1].softmax(1).cpu() - exacts).abs().sum(1).max().item() / 2
+    gap = (processed[:-1].softmax(1).cpu() - exacts).abs().sum(1).max().item() / 2
     yield Check("temperature, top-k, top-p, min-p", gap < 1e-4, f"{gap:.0e} of the probability is misplaced")
-    row, exact, shaped = rows[-1], exacts[-1], shaped[-2:]
+    row, exact, processed = rows[-1], exacts[-1], processed[-2:]
 
     plain, recovered, size = [], [], min(256, plan.draws)
-    rows, (p, q) = [row] * size, shaped[:, None].expand(-1, size, -1)
+    rows, (p, q) = [row] * size, processed[:, None].expand(-1, size, -1)
     for _ in range(plan.draws // size):
         plain.append(sampler.draw(rows, p))
-        recovered.append(sampler.draw(rows, sampler.correct(p, sampler.draw(rows, q).tolist(), q.softmax(1))))
+        recovered.append(sampler.draw(rows, sampler.rejection_sample(p, sampler.draw(rows, q).tolist(), q.softmax(1))))
     for name, draws in (("sampling", plain), ("rejection sampling", recovered)):
-        sigmas = surprise(torch.cat(draws).cpu(), exact)
+        sigmas = chi_square_sigmas(torch.cat(draws).cpu(), exact)
         yield Check(name, sigmas < MOST_SIGMAS, f"{plan.draws} draws, chi-square at {sigmas:+.1f} sigma")
 
     seeded = sampling_row(engine, temperature=1, seed=7)
-    rows = [Row(seeded.slot, depth, seeded.chain) for depth in range(size // 8)]
+    rows = [replace(seeded, position=position) for position in range(size // 8)]
     drawn = sampler.draw(rows, target.to(device).expand(len(rows), -1)).tolist()
-    defined = [int((target.numpy() + _gumbel(noise.shared_key(7, 0, row.depth), vocab)).argmax()) for row in rows]
+    defined = [int((target.numpy() + _gumbel(noise.shared_key(7, 0, row.position), vocab)).argmax()) for row in rows]
     yield Check("shared noise", drawn == defined, f"{len(rows)} seeded draws against the noise's definition")
 
 
 def check_processors(engine: SpeculativeEngine) -> Check:
     """The built-ins give on the device what they give on CPU."""
-    logits = torch.randn(len(RULES), engine.target.vocab_size, generator=torch.Generator().manual_seed(0))
+    logits = torch.randn(len(PROCESSORS), engine.target.vocab_size, generator=torch.Generator().manual_seed(0))
     results, errors = [logits.clone(), logits.to(engine.target.device, copy=True)], {}
     for result in results:
-        chains = [sampling_row(engine, **fields).chain for fields in RULES]
+        chains = [sampling_row(engine, **fields).chain for fields in PROCESSORS]
         errors |= process(
-            chains, [Tokens((70, 71, 70, 71), (70, 71) * (not row.get("regex"))) for row in RULES], result
+            chains, [Tokens((70, 71, 70, 71), (70, 71) * (not row.get("regex"))) for row in PROCESSORS], result
         )
     same = torch.allclose(results[1].cpu(), results[0], atol=1e-5) and bool((results[0] != logits).any(1).all())
     return Check("built-in processors", same and not errors, "; ".join(map(str, errors.values())) or "against the CPU")
 
 
 def check_engine(engine: SpeculativeEngine, plan: Plan) -> Check:
-    """Speculate under rules, by both acceptance rules. Two letters leave a random draft right about half the time."""
+    """Speculate under processors, by both acceptance rules. With two letters, half of all proposals are right."""
     prompt, count = (5, 6, 7), plan.answer_tokens
     rules = {"regex": f"[xz]{{{2 * count}}}", "frequency_penalty": 0.1, "logprobs": 1, "draft_tokens": 2}
     pieces: dict[str, list[Piece]] = {}
@@ -139,7 +138,7 @@ def check_engine(engine: SpeculativeEngine, plan: Plan) -> Check:
     while not all(some and isinstance(some[-1], Finished) for some in pieces.values()):
         for output in engine.step():
             if isinstance(output, Failed):
-                return Check("speculation under rules", False, str(output.error))
+                return Check("speculation under processors", False, str(output.error))
             pieces[output.job_id].append(output)
     gaps, accepted, obeyed = [], 0, True
     for some in pieces.values():
@@ -149,9 +148,9 @@ def check_engine(engine: SpeculativeEngine, plan: Plan) -> Check:
         again = Span([*prompt, *tokens[:-1]], 0, range(blocks_for(len(prompt) + count)), len(tokens))
         logprobs = engine.target.forward(Batch.pack([again])).log_softmax(1)[range(len(tokens)), tokens].tolist()
         gaps += np.subtract(logprobs, [each.logprob for piece in some for each in piece.logprobs]).tolist()
-    gap = float(np.abs(gaps).mean())  # keys left by a rejected guess would make it about 1
+    gap = float(np.abs(gaps).mean())  # keys left by a rejected proposal would make it about 1
     detail = f"{accepted} of {len(gaps)} tokens accepted, logprobs {gap:.3f} off a plain pass"
-    return Check("speculation under rules", obeyed and accepted > 0 and gap < 0.2, detail)
+    return Check("speculation under processors", obeyed and accepted > 0 and gap < 0.2, detail)
 
 
 def _distribution(logits: Tensor, request: Request) -> Tensor:
@@ -162,7 +161,7 @@ def _distribution(logits: Tensor, request: Request) -> Tensor:
     return torch.zeros_like(ranked).index_copy(0, order[: len(p)], p / p.sum())
 
 
-def surprise(draws: Tensor, p: Tensor) -> float:
+def chi_square_sigmas(draws: Tensor, p: Tensor) -> float:
     """Pearson's statistic as standard deviations (Wilson and Hilferty), over bins that expect 5 draws or more."""
     if draws.min() < 0 or not p[draws].all():
         return math.inf

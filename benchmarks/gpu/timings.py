@@ -1,4 +1,4 @@
-"""Tandem's side of the clock. Each figure is a median in seconds, and includes the host's work and its wait."""
+"""Tandem's timings. Each figure is a median in seconds, and includes the host's work and its wait."""
 
 import random
 import statistics
@@ -14,9 +14,9 @@ from tandem.workers.models.base import Batch, Model, Span
 from tandem.workers.protocol import Failed
 from tandem.workers.request import Request
 from tandem.workers.sampling.sampler import Row
-from tandem.workers.scheduling.blocks import blocks_for
+from tandem.workers.scheduling.block_pool import blocks_for
 from tandem.workers.scheduling.sequence import Sequence
-from tandem.workers.speculation.batch import Slot
+from tandem.workers.speculation.scheduled import Scheduled
 
 GREEDY, SAMPLED = {"temperature": 0}, {"temperature": 0.7, "top_p": 0.9}
 
@@ -74,8 +74,8 @@ def sampler_seconds(engine: SpeculativeEngine, count: int, fields: dict[str, Any
     logits = torch.randn(count, engine.target.vocab_size, device=engine.target.device)
 
     def sample() -> None:
-        sampler.shape(rows, shaped := logits.clone())
-        sampler.draw(rows, shaped).tolist()
+        sampler.process_logits(rows, processed := logits.clone())
+        sampler.draw(rows, processed).tolist()
 
     return median_seconds(sample, plan)
 
@@ -85,4 +85,4 @@ def sampling_row(engine: SpeculativeEngine, **fields: Any) -> Row:
     preprocessor = engine.preprocessor
     job = preprocessor.prepare(Request.parse({"prompt_token_ids": [0], **fields}))
     sequence = Sequence(job, 0, preprocessor.chains.build(job.request), preprocessor.model_info)
-    return Row(Slot(sequence, 1), 0, sequence.chain)
+    return Scheduled(sequence, 1).row(0, sequence.chain)

@@ -7,7 +7,7 @@ import torch
 
 pytest.importorskip("triton", reason="Triton has no build for this platform, or is not installed")
 
-from benchmarks.gpu.checks import MOST_SIGMAS, surprise
+from benchmarks.gpu.checks import MOST_SIGMAS, chi_square_sigmas
 from benchmarks.gpu.plans import REAL
 from benchmarks.gpu.report import speed_targets
 
@@ -33,7 +33,7 @@ def test_the_check_of_a_distribution_passes_a_right_sampler_and_fails_a_slightly
     generator = torch.Generator().manual_seed(0)
     logits = torch.randn(200, dtype=torch.float64, generator=generator)
     right, warm = ((logits / heat).softmax(0).multinomial(REAL.draws, True, generator=generator) for heat in (1, 1.1))
-    assert surprise(right, logits.softmax(0)) < MOST_SIGMAS < surprise(warm, logits.softmax(0))
+    assert chi_square_sigmas(right, logits.softmax(0)) < MOST_SIGMAS < chi_square_sigmas(warm, logits.softmax(0))
 
 
 def test_speed_is_held_against_the_cards_own_peak():

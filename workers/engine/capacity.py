@@ -1,4 +1,4 @@
-"""How many blocks the KV pool gets, how large a step may be, and what gives way when memory runs out."""
+"""How many blocks the KV pool gets, how large a step may be, and how steps shrink when memory runs out."""
 
 from dataclasses import dataclass
 
@@ -8,21 +8,21 @@ import torch
 from tandem.workers.config import EngineConfig
 from tandem.workers.errors import StartupError
 from tandem.workers.models.base import BLOCK_SIZE, Model
-from tandem.workers.models.cuda.memory import needing_memory, rehearse, spare_bytes
+from tandem.workers.models.cuda.memory import needing_memory, profile_run, spare_bytes
 from tandem.workers.models.machine import free_ram
-from tandem.workers.scheduling.blocks import blocks_for
+from tandem.workers.scheduling.block_pool import blocks_for
 from tandem.workers.scheduling.scheduler import Scheduler
 from tandem.workers.scheduling.sequence import Sequence
-from tandem.workers.speculation.verifier import WAVE_ROWS
+from tandem.workers.speculation.drafter import ROWS_PER_SEQUENCE
+from tandem.workers.speculation.proposers.draft_model import CATCH_UP_STEPS
+from tandem.workers.speculation.verifier import SAMPLER_ROWS
 
 # Of the memory that is free once the weights are loaded. A host's is shared with the system, the
 # gateway and Ray, which kills workers when it runs short.
 POOL_SHARE = {"cpu": 0.5, "cuda": 0.9}
 STEP_TOKENS = {"cpu": 256, "cuda": 1024}
-ROWS_PER_SEQUENCE = 4  # a pass of the target has room for this many, on average, beyond its token budget
-CATCH_UP_STEPS = 8  # in one pass the draft may catch up on this many times the target's token budget
-WAVE_COPIES = 7  # of a wave's logits, that the verifier holds at once
-CALM_STEPS = 500  # without running out of memory, after which steps may double again
+SAMPLER_COPIES = 7  # of the logits being sampled, that the verifier holds at once
+RECOVERY_STEPS = 500  # without running out of memory, after which steps may double again
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,8 +38,8 @@ def provision(config: EngineConfig, max_context: int, target: Model, draft: Mode
     device, models = target.device, [model for model in (target, draft) if model]
     step_tokens = config.step_tokens or STEP_TOKENS[device.type]
     if device.type == "cuda":
-        card = torch.cuda.get_device_properties(device)
-        name, total, free = f"cuda ({card.name})", card.total_memory, _profile(config, step_tokens, target, draft)
+        gpu = torch.cuda.get_device_properties(device)
+        name, total, free = f"cuda ({gpu.name})", gpu.total_memory, _profile(config, step_tokens, target, draft)
     else:
         name, total, free = "cpu", psutil.virtual_memory().total, free_ram()
     blocks = pool_blocks(config, max_context, sum(model.block_bytes for model in models), free, device.type)
@@ -50,17 +50,17 @@ def provision(config: EngineConfig, max_context: int, target: Model, draft: Mode
 
 
 def _profile(config: EngineConfig, step_tokens: int, target: Model, draft: Model | None) -> int:
-    """The bytes of this worker's share that are free at the height of its largest step."""
+    """The bytes of this worker's share that are free at the peak of its largest step."""
     most, device = config.max_sequences, target.device
     rows = step_tokens + ROWS_PER_SEQUENCE * most
     with needing_memory(f"a step of {rows} rows", "lower --step-tokens or --max-sequences"):
         for model in filter(None, (target, draft)):
-            model.allocate(1)  # both first: this empties torch's cache, which is about to keep the count
-        sampled = WAVE_COPIES * min(WAVE_ROWS, rows)
+            model.allocate(1)  # both first: this empties torch's cache, whose size is about to be measured
+        sampled = SAMPLER_COPIES * min(SAMPLER_ROWS, rows)
         if draft:
-            rehearse(draft, CATCH_UP_STEPS * step_tokens + most, most)
-            sampled += rows  # the distribution of each guess
-        logits = rehearse(target, rows, rows)
+            profile_run(draft, CATCH_UP_STEPS * step_tokens + most, most)
+            sampled += rows  # the distribution of each proposal
+        logits = profile_run(target, rows, rows)
         torch.empty((sampled, logits.shape[1]), device=device)
     return spare_bytes(device, config.memory_share)
 
@@ -91,11 +91,11 @@ class Backoff:
     def __init__(self, scheduler: Scheduler[Sequence]) -> None:
         self._scheduler = scheduler
         self._limits = scheduler.step_tokens, scheduler.max_sequences
-        self._calm = 0
+        self._good_steps = 0
 
     def shrink(self) -> Sequence | None:
-        """Halve the steps, and preempt whoever no longer fits. Returns the sequence that failed even alone."""
-        scheduler, self._calm = self._scheduler, 0
+        """Halve the steps, and preempt the sequences that no longer fit. Returns one that failed even alone."""
+        scheduler, self._good_steps = self._scheduler, 0
         if len(scheduler.running) == scheduler.step_tokens == scheduler.max_sequences == 1:
             return scheduler.running[0]
         scheduler.step_tokens = max(1, scheduler.step_tokens // 2)
@@ -107,7 +107,7 @@ class Backoff:
     def relax(self) -> None:
         """Count a step that had enough memory."""
         scheduler = self._scheduler
-        self._calm += 1
-        if self._calm % CALM_STEPS == 0:
+        self._good_steps += 1
+        if self._good_steps % RECOVERY_STEPS == 0:
             scheduler.step_tokens = min(self._limits[0], 2 * scheduler.step_tokens)
             scheduler.max_sequences = min(self._limits[1], 2 * scheduler.max_sequences)

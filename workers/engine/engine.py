@@ -1,4 +1,4 @@
-"""Tandem's own engine: continuous batching with speculation, in one loop."""
+"""Tandem's own engine. Its step is the whole algorithm: schedule, propose, score, verify, commit."""
 
 import threading
 import time
@@ -16,13 +16,17 @@ from tandem.workers.models.load import load_model
 from tandem.workers.protocol import EngineStats, Failed, Finished, Job, Output, Piece
 from tandem.workers.request import Request
 from tandem.workers.sampling.sampler import Sampler
-from tandem.workers.scheduling.blocks import BlockPool
+from tandem.workers.scheduling.block_pool import BlockPool
 from tandem.workers.scheduling.scheduler import Scheduler
 from tandem.workers.scheduling.sequence import Sequence
-from tandem.workers.speculation.batch import Slot
 from tandem.workers.speculation.costs import DRAFT_ROWS, TARGET_ROWS, CostCurve
 from tandem.workers.speculation.drafter import Drafter
 from tandem.workers.speculation.planner import Planner
+from tandem.workers.speculation.proposer import Proposer
+from tandem.workers.speculation.proposers.draft_model import DraftModelProposer
+from tandem.workers.speculation.proposers.forced import ForcedTextProposer
+from tandem.workers.speculation.proposers.lookup import NgramProposer, PredictionProposer
+from tandem.workers.speculation.scheduled import Scheduled
 from tandem.workers.speculation.verifier import Verdict, Verifier
 
 
@@ -32,20 +36,21 @@ class SpeculativeEngine:
 
     def step(self) -> list[Output]:
         outputs = self._admit()
-        slots = [Slot(sequence, count) for sequence, count in self.scheduler.schedule()]
-        if not slots:
+        batch = [Scheduled(sequence, count) for sequence, count in self.scheduler.schedule()]
+        if not batch:
             return outputs
         started = time.perf_counter()
         with torch.no_grad():
             try:
-                self.drafter.propose(slots)
+                self.drafter.propose(batch)
                 drafted = time.perf_counter()
-                logits = self.target.forward(Batch.pack([slot.span() for slot in slots]))
+                logits = self.target.forward(Batch.pack([entry.span() for entry in batch]))
             except torch.OutOfMemoryError:  # no sequence has changed yet
-                return outputs + self._adapt(starved=True)
-            verdicts = self.verifier.verify(slots, logits)
-        self._learn(verdicts, drafted - started, time.perf_counter() - drafted)
-        return outputs + self._commit(verdicts) + self._adapt(starved=any(verdict.starved for verdict in verdicts))
+                return outputs + self._resize_steps(out_of_memory=True)
+            verdicts = self.verifier.verify(batch, logits)
+        self._record_times(verdicts, drafted - started, time.perf_counter() - drafted)
+        outputs += self._commit(verdicts)
+        return outputs + self._resize_steps(out_of_memory=any(verdict.out_of_memory for verdict in verdicts))
 
     def add(self, job: Job) -> None:
         self._admission.add(job)
@@ -91,20 +96,22 @@ class SpeculativeEngine:
         model_info, device = preprocessor.model_info, target.device
         self.capacity = provision(config, preprocessor.max_context, target, draft)
         blocks, step_tokens = self.capacity.blocks, self.capacity.step_tokens
-        self.planner = Planner(
-            CostCurve.measure(target, TARGET_ROWS, blocks * BLOCK_SIZE),
-            CostCurve.measure(draft, DRAFT_ROWS, blocks * BLOCK_SIZE) if draft else None,
-        )
+        target_cost = CostCurve.measure(target, TARGET_ROWS, blocks * BLOCK_SIZE)
         sampler = Sampler(device, seed, as_gpu=as_gpu)
         self.scheduler: Scheduler[Sequence] = Scheduler(BlockPool(blocks), step_tokens, config.max_sequences)
         self._backoff = Backoff(self.scheduler)
-        lookups = config.draft_source != NO_DRAFT
-        self.drafter = Drafter(draft, target.vocab_size, sampler, self.scheduler, self.planner, lookups=lookups)
-        self.verifier = Verifier(sampler, model_info.token_bytes, waves=as_gpu or device.type != "cpu")
+        proposers: list[Proposer] = [PredictionProposer()]
+        if config.draft_source != NO_DRAFT:
+            proposers = [ForcedTextProposer(), *proposers, NgramProposer()]
+        if draft:
+            cost = CostCurve.measure(draft, DRAFT_ROWS, blocks * BLOCK_SIZE)
+            proposers.append(DraftModelProposer(draft, cost, target.vocab_size, sampler, self.scheduler))
+        self.drafter = Drafter(proposers, Planner(target_cost, proposers), self.scheduler)
+        self.verifier = Verifier(sampler, model_info.token_bytes, all_positions=as_gpu or device.type != "cpu")
         self._admission = Admission(model_info, preprocessor.chains)
         self._fingerprints = preprocessor.registry.fingerprints()
         self._jobs: dict[str, list[Sequence]] = {}  # each one's unfinished choices
-        threading.Thread(target=preprocessor.chains.warm, name="tandem-warm", daemon=True).start()
+        threading.Thread(target=preprocessor.chains.warm, name="tandem-warm-up", daemon=True).start()
 
     def _admit(self) -> list[Output]:
         outputs: list[Output] = []
@@ -117,32 +124,32 @@ class SpeculativeEngine:
                     self.scheduler.add(sequence)
         return outputs
 
-    def _adapt(self, *, starved: bool) -> list[Output]:
-        if not starved:
+    def _resize_steps(self, *, out_of_memory: bool) -> list[Output]:
+        if not out_of_memory:
             self._backoff.relax()
-        elif hopeless := self._backoff.shrink():
-            self.abort(hopeless.job.id)
-            return [Failed(hopeless.job.id, Overloaded("the GPU has no memory left for one token of this request"))]
+        elif too_large := self._backoff.shrink():
+            self.abort(too_large.job.id)
+            return [Failed(too_large.job.id, Overloaded("the GPU has no memory left for one token of this request"))]
         return []
 
-    def _learn(self, verdicts: list[Verdict], draft_seconds: float, target_seconds: float) -> None:
-        for verdict in verdicts:
-            self.drafter.learn(verdict.slot, verdict.tokens)
-        if all(verdict.slot.count == 1 and verdict.tokens for verdict in verdicts):
-            self.planner.target_cost.observe(self.planner.rows, target_seconds)
-            self.planner.finish(sum(len(verdict.tokens) for verdict in verdicts), draft_seconds + target_seconds)
+    def _record_times(self, verdicts: list[Verdict], draft_seconds: float, target_seconds: float) -> None:
+        if all(verdict.entry.count == 1 and verdict.tokens for verdict in verdicts):
+            planner = self.drafter.planner
+            planner.target_cost.observe(planner.rows, target_seconds)
+            planner.finish(sum(len(verdict.tokens) for verdict in verdicts), draft_seconds + target_seconds)
 
     def _commit(self, verdicts: list[Verdict]) -> list[Output]:
-        errors = {verdict.slot.sequence.job.id: verdict.error for verdict in reversed(verdicts) if verdict.error}
+        for verdict in verdicts:
+            entry, sequence = verdict.entry, verdict.entry.sequence
+            # Setting this count is all that it takes to roll the KV cache back past a rejection.
+            self.scheduler.advance(sequence, min(entry.end + verdict.accepted, len(sequence.tokens) - entry.samples))
+        self.drafter.observe([verdict.entry for verdict in verdicts])
+        errors = {verdict.entry.sequence.job.id: verdict.error for verdict in reversed(verdicts) if verdict.error}
         outputs: list[Output] = []
         counted: set[str] = set()
         for verdict in verdicts:
-            slot, sequence = verdict.slot, verdict.slot.sequence
+            sequence = verdict.entry.sequence
             job_id = sequence.job.id
-            # Rolling the cache back past a rejection is no more than this count.
-            self.scheduler.advance(sequence, min(slot.end + verdict.accepted, len(sequence.tokens) - slot.samples))
-            self.scheduler.advance_draft(sequence, slot.draft_computed)
-            sequence.next_row = max(sequence.next_row, sequence.computed)
             if verdict.tokens:
                 outputs.append(_piece(verdict, counts_step=job_id not in counted))
                 counted.add(job_id)
@@ -158,7 +165,7 @@ class SpeculativeEngine:
 
 
 def _piece(verdict: Verdict, *, counts_step: bool) -> Piece:
-    sequence = verdict.slot.sequence
+    sequence = verdict.entry.sequence
     job_id, text = sequence.job.id, sequence.text.take(final=sequence.finish is not None)
     piece = (
         Piece(job_id, text)
@@ -167,7 +174,7 @@ def _piece(verdict: Verdict, *, counts_step: bool) -> Piece:
     )
     piece.index, piece.token_ids = sequence.index, tuple(verdict.tokens)
     piece.logprobs, piece.origins = tuple(verdict.logprobs), tuple(verdict.origins)
-    piece.drafted_tokens, piece.target_steps = len(verdict.slot.proposed), int(counts_step)
+    piece.drafted_tokens, piece.target_steps = len(verdict.entry.draft_tokens), int(counts_step)
     if sequence.index == 0 and sequence.produced == len(verdict.tokens):
         piece.cached_tokens = sequence.cached or 0
     return piece

@@ -32,16 +32,16 @@ def take_logs(weights: Tensor) -> None:
 
 
 @njit(cache=True, nogil=True)
-def _select(depths: NDArray[np.int32], weights: NDArray[np.float64], goal: float) -> int:
-    """The least depth at which the weights up to it reach `goal`: a radix selection, with no sort.
+def _select(gaps: NDArray[np.int32], weights: NDArray[np.float64], goal: float) -> int:
+    """The smallest gap at which the weights up to it reach `goal`: a radix selection, with no sort.
 
     Overwrites both arrays.
     """
-    size = len(depths)
+    size = len(gaps)
     for shift, mask in _DIGITS:
         sums = np.zeros(mask + 1)
         for i in range(size):
-            sums[depths[i] >> shift & mask] += weights[i]
+            sums[gaps[i] >> shift & mask] += weights[i]
         digit, before, total = 0, 0.0, 0.0
         for candidate in range(mask + 1):
             if sums[candidate] > 0:
@@ -52,33 +52,33 @@ def _select(depths: NDArray[np.int32], weights: NDArray[np.float64], goal: float
         goal -= before
         kept = 0
         for i in range(size):
-            if depths[i] >> shift & mask == digit:
-                depths[kept], weights[kept] = depths[i], weights[i]
+            if gaps[i] >> shift & mask == digit:
+                gaps[kept], weights[kept] = gaps[i], weights[i]
                 kept += 1
         size = kept
-    return int(depths[0])
+    return int(gaps[0])
 
 
 @njit(cache=True, nogil=True)
 def _truncate(row: NDArray[np.float32], top_k: int, top_p: float, floor: float) -> None:
-    # A logit's depth is the bits of its distance below the maximum. Depths sort as distances do.
+    # A logit's gap is the bits of its distance below the maximum. Gaps sort as distances do.
     bits = row.view(np.int32)
-    depths, weights = np.empty(len(row), np.int32), np.empty(len(row))
-    deepest = 0x7FFFFFFF
+    gaps, weights = np.empty(len(row), np.int32), np.empty(len(row))
+    largest_gap = 0x7FFFFFFF
     if 0 < top_k < len(row):
         for i in range(len(row)):
-            depths[i], weights[i] = bits[i] & 0x7FFFFFFF, 1.0
-        deepest = _select(depths, weights, float(top_k))
+            gaps[i], weights[i] = bits[i] & 0x7FFFFFFF, 1.0
+        largest_gap = _select(gaps, weights, float(top_k))
     if top_p < 1:
         size, mass = 0, 0.0
         for i in range(len(row)):
-            if bits[i] & 0x7FFFFFFF <= deepest and row[i] > -50:  # deeper ones are lost in the sum's rounding
-                depths[size], weights[size] = bits[i] & 0x7FFFFFFF, np.exp(row[i])
+            if bits[i] & 0x7FFFFFFF <= largest_gap and row[i] > -50:  # lower ones are lost in the sum's rounding
+                gaps[size], weights[size] = bits[i] & 0x7FFFFFFF, np.exp(row[i])
                 mass += weights[size]
                 size += 1
-        deepest = _select(depths[:size], weights[:size], top_p * mass)
+        largest_gap = _select(gaps[:size], weights[:size], top_p * mass)
     for i in range(len(row)):
-        row[i] = -np.inf if (bits[i] & 0x7FFFFFFF > deepest) | (row[i] < floor) else row[i]
+        row[i] = -np.inf if (bits[i] & 0x7FFFFFFF > largest_gap) | (row[i] < floor) else row[i]
 
 
 @njit(cache=True, nogil=True)
@@ -97,10 +97,10 @@ def _noisy_argmax(row: NDArray[np.float32], key: np.uint64, likeliest: int) -> i
     for token in range(len(row)):
         # The noise is -log(-log(1 - u)) <= -log(u). It is under 37, and under 7 for all but one u in 1,000,
         # so nearly every token is ruled out before a logarithm is taken.
-        gap = best - row[token]
-        if gap < 37:
+        deficit = best - row[token]
+        if deficit < 37:
             u = _uniform(key, token)
-            if gap < 7 or u < 1e-3:
+            if deficit < 7 or u < 1e-3:
                 score = row[token] - math.log(-math.log1p(-u))
                 if score > best:
                     winner, best = token, score

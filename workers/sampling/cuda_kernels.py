@@ -1,6 +1,6 @@
 """The sampler's primitives on a GPU: all rows at once, with no sort and no wait for the device.
 
-They follow `sampler_cpu`, from which they differ only by the rounding of sums and logarithms. Each row is cut into
+They follow `cpu_kernels`, from which they differ only by the rounding of sums and logarithms. Each row is cut into
 parts, so that a lone row keeps many multiprocessors busy. No launch is specialised on a size, so the first call
 compiles all that later ones need.
 """
@@ -54,17 +54,17 @@ def _grid(logits: Tensor) -> tuple[int, int]:
 def _keep_likeliest(logits: Tensor, goals: list[float], *, by_mass: bool) -> None:
     """Keep each row's tokens down to the one at which their count, or their share of the mass, reaches its goal.
 
-    That token's ties are kept too, and a goal of 0 keeps all. A logit's depth is the bits of its distance below the
-    maximum, and depths sort as distances do. So this is a radix selection: each pass settles one digit of the depth.
+    That token's ties are kept too, and a goal of 0 keeps all. A logit's gap is the bits of its distance below the
+    maximum, and gaps sort as distances do. So this is a radix selection: each pass settles one digit of the gap.
     """
     if not any(goals):
         return
     grid, sizes = _grid(logits), (logits.stride(0), logits.shape[1])
     on_device = torch.tensor(goals, dtype=torch.float64).to(logits.device, non_blocking=True)
-    tallies = logits.new_empty((*grid, PASSES, 16))
+    partial_sums = logits.new_empty((*grid, PASSES, 16))
     for settled in range(PASSES):
-        _tally[grid](logits, on_device, tallies, *sizes, settled, BY_MASS=by_mass)
-    _cut[grid](logits, on_device, tallies, *sizes, BY_MASS=by_mass)
+        _sum_by_digit[grid](logits, on_device, partial_sums, *sizes, settled, BY_MASS=by_mass)
+    _cut[grid](logits, on_device, partial_sums, *sizes, BY_MASS=by_mass)
 
 
 @triton.jit
@@ -75,36 +75,36 @@ def _part(vocab: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
 
 
 @triton.jit
-def _depth_so_far(tallies: tl.tensor, goal: tl.tensor, settled: tl.tensor, BY_MASS: tl.constexpr) -> tl.tensor:
-    """Every program of a row adds up the same tallies in the same order, so all come to the same digits."""
+def _gap_so_far(partial_sums: tl.tensor, goal: tl.tensor, settled: tl.tensor, BY_MASS: tl.constexpr) -> tl.tensor:
+    """Every program of a row adds up the same partial sums in the same order, so all come to the same digits."""
     parts, cells = tl.arange(0, _PARTS)[:, None], tl.arange(0, _PASSES * 16)[None, :]
     places = (tl.program_id(0).to(tl.int64) * tl.num_programs(1) + parts) * (_PASSES * 16) + cells
-    known = tl.load(tallies + places, (parts < tl.num_programs(1)) & (cells // 16 < settled), 0.0)
+    known = tl.load(partial_sums + places, (parts < tl.num_programs(1)) & (cells // 16 < settled), 0.0)
     totals, cell = tl.sum(known.to(tl.float64), 0), tl.arange(0, _PASSES * 16)
     if BY_MASS:
-        goal *= tl.sum(tl.where(cell == 15, totals, 0.0), 0)  # the first pass's last tally takes in the whole row
-    # Tallies are cumulative, so a pass's digit is the number of them that fall short.
+        goal *= tl.sum(tl.where(cell == 15, totals, 0.0), 0)  # the first pass's last sum takes in the whole row
+    # The sums are cumulative, so a pass's digit is the number of them that fall short.
     short = (totals < goal) & (cell // 16 < settled) & (cell % 16 < 15)
     return tl.sum(short.to(tl.int32) << (28 - cell // 16 * 4), 0)
 
 
 @triton.jit(do_not_specialize=["stride", "vocab", "settled"])
-def _tally(
+def _sum_by_digit(
     logits: tl.tensor,
     goals: tl.tensor,
-    tallies: tl.tensor,
+    partial_sums: tl.tensor,
     stride: tl.tensor,
     vocab: tl.tensor,
     settled: tl.tensor,
     BY_MASS: tl.constexpr,
 ) -> None:
-    """For each value of the next digit: the weight of this part's tokens that lie no deeper."""
+    """For each value of the next digit: the weight of this part's tokens whose gap is no larger."""
     row, digits = tl.program_id(0).to(tl.int64), tl.arange(0, 16)
     goal = tl.load(goals + row)
     if goal == 0:
         return
     shift = 28 - 4 * settled
-    limits = (_depth_so_far(tallies, goal, settled, BY_MASS) >> shift) + digits
+    limits = (_gap_so_far(partial_sums, goal, settled, BY_MASS) >> shift) + digits
     low, high = _part(vocab)
     sums = tl.zeros([16, _STEP], tl.float32)
     for at in range(low, high, _STEP):
@@ -113,23 +113,28 @@ def _tally(
         weights = tl.exp(x) if BY_MASS else (tokens < high).to(tl.float32)
         sums += tl.where((x.to(tl.int32, bitcast=True) & 0x7FFFFFFF) >> shift <= limits[:, None], weights, 0.0)
     place = (row * tl.num_programs(1) + tl.program_id(1)) * _PASSES + settled
-    tl.store(tallies + place * 16 + digits, tl.sum(sums, 1))
+    tl.store(partial_sums + place * 16 + digits, tl.sum(sums, 1))
 
 
 @triton.jit(do_not_specialize=["stride", "vocab"])
 def _cut(
-    logits: tl.tensor, goals: tl.tensor, tallies: tl.tensor, stride: tl.tensor, vocab: tl.tensor, BY_MASS: tl.constexpr
+    logits: tl.tensor,
+    goals: tl.tensor,
+    partial_sums: tl.tensor,
+    stride: tl.tensor,
+    vocab: tl.tensor,
+    BY_MASS: tl.constexpr,
 ) -> None:
     row = tl.program_id(0).to(tl.int64)
     goal = tl.load(goals + row)
     if goal == 0:
         return
-    deepest = _depth_so_far(tallies, goal, _PASSES, BY_MASS)
+    largest_gap = _gap_so_far(partial_sums, goal, _PASSES, BY_MASS)
     low, high = _part(vocab)
     for at in range(low, high, _STEP):
         tokens = at + tl.arange(0, _STEP)
-        depths = tl.load(logits + row * stride + tokens, tokens < high, 0.0).to(tl.int32, bitcast=True) & 0x7FFFFFFF
-        tl.store(logits + row * stride + tokens, -float("inf"), (tokens < high) & (depths > deepest))
+        gaps = tl.load(logits + row * stride + tokens, tokens < high, 0.0).to(tl.int32, bitcast=True) & 0x7FFFFFFF
+        tl.store(logits + row * stride + tokens, -float("inf"), (tokens < high) & (gaps > largest_gap))
 
 
 @triton.jit

@@ -10,12 +10,12 @@ import torch
 from torch import Tensor
 
 from tandem.workers.errors import RequestError
+from tandem.workers.processors.base import Tokens
 from tandem.workers.processors.chain import Chain, process
 from tandem.workers.request import Request
 from tandem.workers.sampling.noise import shared_key
-from tandem.workers.speculation.batch import Slot
 
-COLDEST = 1e-30  # a lower temperature would round to 0 in float32
+MIN_TEMPERATURE = 1e-30  # a lower temperature would round to 0 in float32
 
 
 def temperature(request: Request) -> float:
@@ -23,7 +23,7 @@ def temperature(request: Request) -> float:
 
 
 def uses_rejection(request: Request) -> bool:
-    """Unseeded sampling tests guesses by p/q. Greedy and seeded requests share the draft's noise instead."""
+    """Unseeded sampling tests proposals by p/q. Greedy and seeded requests share the draft's noise instead."""
     return request.seed is None and temperature(request) > 0
 
 
@@ -32,9 +32,9 @@ def upload(values: Sequence[float], like: Tensor) -> Tensor:
     return torch.tensor(values).to(like.device, non_blocking=True)
 
 
-def _kernels(batched: bool) -> ModuleType:
-    """Imported late: each form needs a compiler, numba or Triton, that the other's machine may lack."""
-    if batched:
+def _kernels(on_gpu: bool) -> ModuleType:
+    """Imported late: each module needs a compiler, numba or Triton, that the other's machine may lack."""
+    if on_gpu:
         from tandem.workers.sampling import cuda_kernels
 
         return cuda_kernels
@@ -43,17 +43,15 @@ def _kernels(batched: bool) -> ModuleType:
     return cpu_kernels
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Row:
-    """The choice of one token: a sequence, after `depth` of this step's proposals."""
+    """What decides one token besides its logits."""
 
-    slot: Slot
-    depth: int
-    chain: Chain  # the sequence's own for the target, a fork for the draft
-
-    @property
-    def request(self) -> Request:
-        return self.slot.sequence.job.request
+    request: Request
+    choice: int
+    position: int  # in the answer
+    chain: Chain  # the sequence's own for the target, a fork for a proposer
+    history: Tokens | None  # None if the chain is empty
 
 
 class Sampler:
@@ -65,46 +63,49 @@ class Sampler:
         self._kernels.truncate(row, [2], [0.5], [-1.0])
         self._kernels.draw(row, [0])
 
-    def shape(self, rows: list[Row], logits: Tensor) -> dict[int, RequestError]:
+    def process_logits(self, rows: list[Row], logits: Tensor) -> dict[int, RequestError]:
         """Apply processors, temperature, top-k, top-p and min-p to `logits`, [rows, vocab], in place.
 
-        Returns the rows that failed. They are left flat, so that the others can go on.
+        Returns the rows that failed. They are set to zero, so that the others can go on.
         """
-        ruled = [index for index, row in enumerate(rows) if row.chain]
+        with_chain = [index for index, row in enumerate(rows) if row.history]
         errors: dict[int, RequestError] = {}
-        if ruled:
-            places = None if len(ruled) == len(rows) else upload(ruled, logits)
-            part = logits if places is None else logits.index_select(0, places)
-            histories = [rows[index].slot.history(rows[index].depth) for index in ruled]
-            failed = process([rows[index].chain for index in ruled], histories, part)
-            errors = {ruled[index]: error for index, error in failed.items()}
-            if places is not None:
-                logits.index_copy_(0, places, part)
+        if with_chain:
+            indices = None if len(with_chain) == len(rows) else upload(with_chain, logits)
+            part = logits if indices is None else logits.index_select(0, indices)
+            histories = [row.history for row in rows if row.history]
+            failed = process([rows[index].chain for index in with_chain], histories, part)
+            errors = {with_chain[index]: error for index, error in failed.items()}
+            if indices is not None:
+                logits.index_copy_(0, indices, part)
             if errors:
                 logits[list(errors)] = 0
         if any(temperature(row.request) for row in rows):
-            self._narrow([row.request for row in rows], logits)
+            self._scale_and_truncate([row.request for row in rows], logits)
         return errors
 
     def draw(self, rows: list[Row], logits: Tensor) -> Tensor:
-        """One token for each shaped row, [rows]; -1 where the model's logits were not numbers."""
+        """One token for each processed row, [rows]; -1 where the model's logits were not numbers."""
         tokens = self._kernels.draw(logits, [self._key(row) for row in rows])
         return tokens.where(logits.gather(1, tokens[:, None])[:, 0].isfinite(), -1)
 
-    def correct(self, logits: Tensor, guesses: list[int], q: Tensor) -> Tensor:
-        """Rejection sampling, as logits to draw from: the guess with min(1, p/q), else max(0, p - q)."""
-        p = logits.softmax(-1)  # [rows, vocab]
-        guess = upload(guesses, logits)[:, None]
-        chance = upload([self._random.random() for _ in guesses], logits)[:, None]
-        rest = (p - q).clamp_min_(0)
-        # Where p and q differ by rounding alone, nothing is left to recover from.
-        kept = (chance * q.gather(1, guess) < p.gather(1, guess)) | (rest.amax(-1, keepdim=True) == 0)
-        taken = kept.to(rest.dtype)
-        self._kernels.take_logs(rest.mul_(1 - taken).scatter_(1, guess, taken))
-        return rest
+    def rejection_sample(self, logits: Tensor, proposals: list[int], q: Tensor) -> Tensor:
+        """Rejection sampling of proposals that were drawn from `q`. Returns logits for `draw`.
 
-    def _narrow(self, requests: list[Request], logits: Tensor) -> None:
-        scales = [max(temperature(request) or 1.0, COLDEST) for request in requests]
+        With probability min(1, p/q) a row keeps only its proposal. Otherwise it becomes max(0, p - q).
+        """
+        p = logits.softmax(-1)  # [rows, vocab]
+        proposal = upload(proposals, logits)[:, None]
+        uniform = upload([self._random.random() for _ in proposals], logits)[:, None]
+        residual = (p - q).clamp_min_(0)
+        # Where p and q differ by rounding alone, nothing is left to recover from.
+        accepted = (uniform * q.gather(1, proposal) < p.gather(1, proposal)) | (residual.amax(-1, keepdim=True) == 0)
+        taken = accepted.to(residual.dtype)
+        self._kernels.take_logs(residual.mul_(1 - taken).scatter_(1, proposal, taken))
+        return residual
+
+    def _scale_and_truncate(self, requests: list[Request], logits: Tensor) -> None:
+        scales = [max(temperature(request) or 1.0, MIN_TEMPERATURE) for request in requests]
         logits -= logits.amax(-1, keepdim=True)
         logits /= upload(scales, logits)[:, None]
         top_k = [request.top_k or 0 for request in requests]
@@ -114,9 +115,9 @@ class Sampler:
             self._kernels.truncate(logits, top_k, top_p, floor)
 
     def _key(self, row: Row) -> int | None:
-        request, sequence = row.request, row.slot.sequence
+        request = row.request
         if temperature(request) == 0:
             return None
         if request.seed is None:
             return self._random.getrandbits(64)
-        return shared_key(request.seed, sequence.index, row.slot.length - len(sequence.job.prompt) + row.depth)
+        return shared_key(request.seed, row.choice, row.position)

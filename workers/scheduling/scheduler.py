@@ -1,19 +1,21 @@
-"""Which sequences run in a step, for how many tokens, in which blocks. No tensors here."""
+"""Continuous batching with chunked prefill: which sequences run in a step, for how many tokens, in which blocks.
+
+Sequences join and leave the batch between any two steps. There is no prefill phase and no decode phase: a sequence has
+tokens and a count of those that are computed, and each step lets some counts catch up. A long prompt does so in chunks.
+"""
 
 from typing import Generic, TypeVar
 
 from tandem.workers.models.base import BLOCK_SIZE
-from tandem.workers.scheduling.blocks import BlockPool, blocks_for, extend_hashes
-from tandem.workers.scheduling.sequence import Footprint
+from tandem.workers.scheduling.block_pool import BlockPool, blocks_for, extend_hashes
+from tandem.workers.scheduling.sequence import SequenceBlocks
 
-MOST_OVERTAKES = 32  # after these, a sequence that waits for blocks holds up those behind it
+MOST_OVERTAKES = 32  # after these, a sequence that waits for blocks also delays those queued after it
 
-S = TypeVar("S", bound=Footprint)
+S = TypeVar("S", bound=SequenceBlocks)
 
 
 class Scheduler(Generic[S]):
-    """There are no phases: each step lets some sequences' computed counts catch up with their tokens."""
-
     def __init__(self, pool: BlockPool, step_tokens: int, max_sequences: int) -> None:
         self.pool = pool
         self.step_tokens = step_tokens
@@ -28,38 +30,38 @@ class Scheduler(Generic[S]):
 
     def remove(self, sequence: S) -> None:
         (self.running if sequence.blocks else self.waiting).remove(sequence)
-        self._vacate(sequence)
+        self._free_blocks(sequence)
 
     def schedule(self) -> list[tuple[S, int]]:
         """The sequences of this step, each with its number of tokens to compute.
 
         One that lacks only its last token always runs. The others share `step_tokens`.
         """
-        if self._grow():
+        if self._reserve_for_running():
             self._admit()
-        decoding = [(sequence, 1) for sequence in self.running if sequence.behind == 1]
-        return decoding + self._share([sequence for sequence in self.running if sequence.behind > 1])
+        decoding = [(sequence, 1) for sequence in self.running if sequence.uncomputed == 1]
+        return decoding + self._split_budget([sequence for sequence in self.running if sequence.uncomputed > 1])
 
     def reserve(self, sequence: S, length: int) -> bool:
         """Give the sequence blocks for `length` tokens, if that takes none from another."""
         missing = blocks_for(length) - len(sequence.blocks)
         if missing > self.pool.free:
             return False
-        sequence.blocks += (self.pool.take() for _ in range(missing))
+        sequence.blocks += (self.pool.allocate() for _ in range(missing))
         return True
 
     def advance(self, sequence: S, computed: int) -> None:
-        """Record a step: `computed` committed tokens are in the pool, and whatever lies past them is void."""
+        """Record a step: `computed` committed tokens are in the pool, and whatever follows them is discarded."""
         extend_hashes(sequence.hashes, sequence.tokens)
         for index in range(sequence.computed // BLOCK_SIZE, computed // BLOCK_SIZE):
-            self.pool.publish(sequence.blocks[index], sequence.hashes[index])
-        sequence.computed = computed
+            self.pool.cache(sequence.blocks[index], sequence.hashes[index])
+        sequence.computed, sequence.next_row = computed, max(sequence.next_row, computed)
         needed = blocks_for(len(sequence.tokens))
         self.pool.release(sequence.blocks[needed:])
         del sequence.blocks[needed:]
 
     def advance_draft(self, sequence: S, computed: int) -> None:
-        """The same for the draft, which also gains the shared blocks that it filled for others."""
+        """The same for the draft model, which also skips the shared blocks that it has filled for others."""
         whole = sequence.computed // BLOCK_SIZE
         computed = min(computed, sequence.computed)
         index = computed // BLOCK_SIZE
@@ -72,12 +74,12 @@ class Scheduler(Generic[S]):
     def preempt(self) -> S:
         """Send the youngest running sequence back to the head of the queue."""
         youngest = self.running.pop()
-        self._vacate(youngest)
+        self._free_blocks(youngest)
         self.waiting.insert(0, youngest)
         self.preemptions += 1
         return youngest
 
-    def _grow(self) -> bool:
+    def _reserve_for_running(self) -> bool:
         """Find a block for each running sequence's newest token. False if that preempted any."""
         before = self.preemptions
         for sequence in self.running:  # shrinks from its end as we go
@@ -89,19 +91,19 @@ class Scheduler(Generic[S]):
     def _admit(self) -> None:
         if not self.waiting or len(self.running) >= self.max_sequences:
             return
-        coming = {key for sequence in self.running for key in sequence.hashes[sequence.computed // BLOCK_SIZE :]}
+        in_progress = {key for sequence in self.running for key in sequence.hashes[sequence.computed // BLOCK_SIZE :]}
         blocked: S | None = None
         for sequence in list(self.waiting):
             extend_hashes(sequence.hashes, sequence.tokens)
             usable = sequence.hashes[: sequence.next_row // BLOCK_SIZE]
-            hits = self.pool.find(usable)
-            if len(hits) < len(usable) and usable[len(hits)] in coming:
+            hits = self.pool.cached_prefix(usable)
+            if len(hits) < len(usable) and usable[len(hits)] in in_progress:
                 continue  # another is computing its next block, as the first of n choices does: wait, then share
-            if blocks_for(len(sequence.tokens)) - len(hits) > self.pool.free - self.pool.count_idle(hits):
+            if blocks_for(len(sequence.tokens)) - len(hits) > self.pool.free - self.pool.count_evictable(hits):
                 blocked = blocked or sequence
             else:
                 self._start(sequence, hits)
-                coming.update(sequence.hashes[len(hits) :])
+                in_progress.update(sequence.hashes[len(hits) :])
                 if blocked:
                     blocked.overtaken += 1
             if len(self.running) >= self.max_sequences or (blocked and blocked.overtaken >= MOST_OVERTAKES):
@@ -118,22 +120,22 @@ class Scheduler(Generic[S]):
         if sequence.cached is None:
             sequence.cached = sequence.computed
 
-    def _share(self, prefilling: list[S]) -> list[tuple[S, int]]:
-        """Shortest first, so no long prompt holds up a short one; the oldest always gets a quarter."""
+    def _split_budget(self, prefilling: list[S]) -> list[tuple[S, int]]:
+        """Shortest first, so no long prompt delays a short one; the oldest always gets a quarter."""
         if not prefilling:
             return []
         oldest = prefilling[0]
-        counts = {oldest: min(oldest.behind, -(-self.step_tokens // 4))}
+        counts = {oldest: min(oldest.uncomputed, -(-self.step_tokens // 4))}
         left = self.step_tokens - counts[oldest]
-        for sequence in sorted(prefilling, key=lambda sequence: sequence.behind):
+        for sequence in sorted(prefilling, key=lambda sequence: sequence.uncomputed):
             if not left:
                 break
-            more = min(left, sequence.behind - counts.get(sequence, 0))
+            more = min(left, sequence.uncomputed - counts.get(sequence, 0))
             counts[sequence] = counts.get(sequence, 0) + more
             left -= more
         return list(counts.items())
 
-    def _vacate(self, sequence: S) -> None:
+    def _free_blocks(self, sequence: S) -> None:
         self.pool.release(sequence.blocks)
         sequence.blocks = []
         sequence.computed = sequence.draft_computed = 0

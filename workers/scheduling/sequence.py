@@ -1,30 +1,27 @@
-"""One choice of one job, as it lives on a worker."""
+"""One choice of one job, with all that a worker keeps of it."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from tandem.workers.frontend.detokenizer import Detokenizer
 from tandem.workers.protocol import FinishReason, Job, Progress
-from tandem.workers.speculation.acceptance import Form
-from tandem.workers.speculation.proposers.lookup import Lookup
 
 if TYPE_CHECKING:
     from tandem.workers.checkpoint.model_info import ModelInfo
-    from tandem.workers.checkpoint.token_bytes import TokenBytes
     from tandem.workers.processors.chain import Chain
 
 
 @dataclass(slots=True, eq=False)
-class Footprint:
-    """A sequence's tokens and its place in the KV pool: all that the scheduler sees of it.
+class SequenceBlocks:
+    """A sequence's tokens and its blocks of the KV cache: all that the scheduler sees of it.
 
     Between steps, computed <= next_row < len(tokens), and draft_computed <= computed.
     """
 
     tokens: list[int]  # the prompt, then the output
-    next_row: int  # the first position whose logits are still needed: the last, but for a replay
+    next_row: int  # the first position whose logits are still needed: the last, except in a replay
     computed: int = 0  # tokens whose keys and values the target has stored
     draft_computed: int = 0  # the same for the draft
     blocks: list[int] = field(default_factory=list)
@@ -33,12 +30,12 @@ class Footprint:
     overtaken: int = 0  # times that a later sequence started while this one waited for blocks
 
     @property
-    def behind(self) -> int:
+    def uncomputed(self) -> int:
         return len(self.tokens) - self.computed
 
 
-class Sequence(Footprint):
-    __slots__ = ("_ends", "_token_bytes", "chain", "finish", "form", "index", "job", "lookup", "matched_stop", "text")
+class Sequence(SequenceBlocks):
+    __slots__ = ("_bytes_of", "_ends", "chain", "finish", "index", "job", "matched_stop", "proposer_state", "text")
 
     def __init__(self, job: Job, index: int, chain: Chain, model_info: ModelInfo) -> None:
         super().__init__(list(job.prompt), len(job.prompt) - 1)
@@ -46,9 +43,8 @@ class Sequence(Footprint):
         self.job, self.index, self.chain = job, index, chain
         self.finish: FinishReason | None = None
         self.matched_stop = ""
-        self.form = Form()
-        self.lookup = Lookup(job.prompt, job.prediction)
-        self._token_bytes: TokenBytes = model_info.token_bytes
+        self.proposer_state: dict[object, Any] = {}  # by its owner: a proposer, or the planner
+        self._bytes_of = model_info.token_bytes.text
         self._ends = {*request.stop_token_ids, *(() if request.ignore_eos else model_info.end_token_ids)}
         opens_text = bool(request.messages) and not chain.constrained
         self.text = Detokenizer(
@@ -73,9 +69,7 @@ class Sequence(Footprint):
         self.tokens.append(token)
         if token in self._ends:
             self.finish = FinishReason.STOP
-        elif stop := self.text.push(
-            self._token_bytes.text(token), may_stop=self.produced > self.job.request.min_tokens
-        ):
+        elif stop := self.text.push(self._bytes_of(token), may_stop=self.produced > self.job.request.min_tokens):
             self.finish, self.matched_stop = FinishReason.STOP, stop
         elif self.produced >= self.job.max_tokens:
             self.finish = FinishReason.LENGTH

@@ -1,89 +1,87 @@
-"""How often each kind of guess has been right on this worker."""
+"""Acceptance statistics: how often each category of proposal has been right on this worker."""
 
-from bisect import bisect
 from collections import Counter, deque
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
-CONFIDENCE_EDGES = (0.1, 0.2, 0.3, 0.45, 0.6, 0.75, 0.9, 0.97)
-PRIOR_WEIGHT = 3.0  # a kind's prior counts as this many trials
-MEMORY = 0.99  # what is left of a kind's past after each new trial
-FORM_MEMORY, FORM_FADE, FORM_SLACK = 0.95, 0.995, 1.0
-RECENT = 48  # the draft's last guesses stand for its next
-DUEL_MEMORY = 0.97  # the same as MEMORY, for the draft's record beside free guesses
+PRIOR_WEIGHT = 3.0  # a category's prior counts as this many trials
+MODEL_PRIORS = tuple(0.2 + 0.7 * band / 8 for band in range(9))  # of a model's proposals, by its confidence in them
+DECAY = 0.99  # the weight that a category's past keeps after each new trial
+COMPARISON_DECAY = 0.97  # the same, for a proposer's record at positions that also had a free proposal
+RECENT = 48  # proposals from which a proposer's next is predicted
+SEQUENCE_DECAY, SEQUENCE_RECOVERY, SEQUENCE_SLACK = 0.95, 0.995, 1.0
 
 
-class Kind(NamedTuple):
-    """Guesses of one kind are taken to be equally likely."""
+class Category(NamedTuple):
+    """Proposals of one category are taken to have one acceptance rate."""
 
-    source: Literal["forced", "prediction", "ngram", "draft"]
-    strength: int = 0  # the length of the match, or the band of the draft's confidence
+    proposer: str
+    prior: float  # the rate before any is measured; it also tells apart match lengths, or levels of confidence
     sampled: bool = False  # false for a greedy request
-    seconded: bool | None = None  # whether a free guess, if there was one, agreed with the draft
-
-    @classmethod
-    def of_draft(cls, confidence: float, sampled: bool, seconded: bool | None) -> "Kind":
-        return cls("draft", bisect(CONFIDENCE_EDGES, confidence), sampled, seconded)
-
-    @property
-    def prior(self) -> float:
-        if self.source == "forced":
-            return 0.98
-        if self.source == "draft":
-            return 0.2 + 0.7 * self.strength / len(CONFIDENCE_EDGES)
-        return self.strength / (self.strength + (1.0 if self.source == "prediction" else 3.5))
+    agrees: bool | None = None  # whether it equals the best free proposal, if there was one
 
 
-class Odds:
+class AcceptanceRates:
     def __init__(self) -> None:
-        self._trials: dict[Kind, tuple[float, float]] = {}  # right, all
-        self._recent = deque((Kind("draft", band) for band in range(len(CONFIDENCE_EDGES) + 1)), RECENT)
-        self._beside = {True: 0.9, False: 0.5}  # the draft's odds where a free guess was right, and where it was wrong
+        self._trials: dict[Category, tuple[float, float]] = {}  # accepted, all
 
-    def of(self, kind: Kind) -> float:
-        right, tried = self._trials.get(kind, (0.0, 0.0))
-        return (right + PRIOR_WEIGHT * kind.prior) / (tried + PRIOR_WEIGHT)
+    def __getitem__(self, category: Category) -> float:
+        accepted, tried = self._trials.get(category, (0.0, 0.0))
+        return (accepted + PRIOR_WEIGHT * category.prior) / (tried + PRIOR_WEIGHT)
 
-    def record(self, kind: Kind, was_right: bool) -> None:
-        right, tried = self._trials.get(kind, (0.0, 0.0))
-        self._trials[kind] = MEMORY * right + was_right, MEMORY * tried + 1
-        if kind.source == "draft":
-            self._recent.append(kind)
-
-    def record_duel(self, *, draft_right: bool, free_right: bool) -> None:
-        self._beside[free_right] += (1 - DUEL_MEMORY) * (draft_right - self._beside[free_right])
-
-    def of_draft_beside(self, kind: Kind) -> float:
-        """The draft's odds where there is a free guess of this kind. Text that repeats is easy for the draft too."""
-        free = self.of(kind)
-        return free * self._beside[True] + (1 - free) * self._beside[False]
-
-    def draft_outlook(self) -> list[tuple[float, float]]:
-        """What to expect of the draft's next guess, as (chance, odds of being right) for each kind."""
-        return [(count / len(self._recent), self.of(kind)) for kind, count in Counter(self._recent).items()]
+    def record(self, category: Category, accepted: bool) -> None:
+        before, tried = self._trials.get(category, (0.0, 0.0))
+        self._trials[category] = DECAY * before + accepted, DECAY * tried + 1
 
 
-class Form:
-    """How one sequence's recent guesses from the draft have fared, against the worker's odds for them.
+class Forecast:
+    """What to expect of a proposer that has a cost, before it is run."""
 
-    The worker's odds learn over hundreds of guesses. This learns over a handful, and so notices a text
-    that the draft cannot follow.
+    def __init__(self, proposer: str, rates: AcceptanceRates) -> None:
+        self._rates = rates
+        self._recent = deque((Category(proposer, prior) for prior in MODEL_PRIORS), RECENT)
+        self._rate_if_free = {True: 0.9, False: 0.5}  # where the free proposal was right, and where it was wrong
+        self.update()
+
+    def update(self) -> None:
+        """Set `outcomes`: for each category that the next proposal may have, its probability and acceptance rate."""
+        self.outcomes = [(n / len(self._recent), self._rates[each]) for each, n in Counter(self._recent).items()]
+
+    def record(self, category: Category, accepted: bool, free_was_right: bool | None) -> None:
+        self._recent.append(category)
+        if free_was_right is not None:
+            rate = self._rate_if_free[free_was_right]
+            self._rate_if_free[free_was_right] = rate + (1 - COMPARISON_DECAY) * (accepted - rate)
+
+    def rate_beside(self, free: Category) -> float:
+        """Its acceptance rate where there is a free proposal of this category. Repeated text is easy for it too."""
+        chance = self._rates[free]
+        compared = chance * self._rate_if_free[True] + (1 - chance) * self._rate_if_free[False]
+        # A proposer that is skipped gets no new comparisons, so its overall rate is a floor.
+        return max(compared, sum(probability * rate for probability, rate in self.outcomes))
+
+
+class SequenceAcceptance:
+    """One sequence's recent acceptance, relative to what the worker's rates predicted.
+
+    The worker's rates move over hundreds of proposals. This moves over a few, and so detects a text that a model
+    predicts badly.
     """
 
-    __slots__ = ("_expected", "_right")
+    __slots__ = ("_accepted", "_expected")
 
     def __init__(self) -> None:
-        self._right = self._expected = 0.0
+        self._accepted = self._expected = 0.0
 
     @property
     def factor(self) -> float:
-        """At most 1, and 1 for a run of bad luck that is no longer than usual."""
-        return min(1.0, (self._right + FORM_SLACK) / max(self._expected, FORM_SLACK))
+        """At most 1, and 1 for a run of rejections of ordinary length."""
+        return min(1.0, (self._accepted + SEQUENCE_SLACK) / max(self._expected, SEQUENCE_SLACK))
 
-    def record(self, odds: float, was_right: bool) -> None:
-        self._right = FORM_MEMORY * self._right + was_right
-        self._expected = FORM_MEMORY * self._expected + odds
+    def record(self, expected: float, accepted: bool) -> None:
+        self._accepted = SEQUENCE_DECAY * self._accepted + accepted
+        self._expected = SEQUENCE_DECAY * self._expected + expected
 
-    def fade(self) -> None:
-        """Count a step without a guess, so that the draft gets another chance in time."""
-        self._right *= FORM_FADE
-        self._expected *= FORM_FADE
+    def recover(self) -> None:
+        """Called each step, so that a sequence which gets no proposals is tried again in time."""
+        self._accepted *= SEQUENCE_RECOVERY
+        self._expected *= SEQUENCE_RECOVERY

@@ -4,27 +4,27 @@ import time
 from bisect import bisect_left
 
 from tandem.workers.models.base import Batch, Model, Span
-from tandem.workers.scheduling.blocks import blocks_for
+from tandem.workers.scheduling.block_pool import blocks_for
 
 TARGET_ROWS = (1, 2, 3, 4, 5, 6, 7, 8, 12, 18, 36, 72, 144, 288)
 DRAFT_ROWS = (1, 4, 12, 48, 288)
-ROUNDS = 2  # the faster counts: another process may have taken the first
-ROUND_SECONDS = 1.6  # after these, a round goes on in strides that double the rows
+ROUNDS = 2  # the faster time counts: another process may have slowed one
+ROUND_SECONDS = 1.6  # after this long, a round measures only sizes that double the rows
 LINEAR_FROM = 2.0  # it ends at a pass this many times one row's: that is bound by arithmetic, so cost follows rows
-LEVEL_GAIN, SHAPE_GAIN = 0.2, 0.05
+SCALE_STEP, SHAPE_STEP = 0.2, 0.05
 
 
 class CostCurve:
     """Measured at start-up, then corrected by every pass.
 
-    Its level follows the machine's speed and the contexts' length quickly; its shape moves slowly.
+    Its overall scale follows the machine's speed and the contexts' length quickly; its shape moves slowly.
     """
 
     def __init__(self, seconds: dict[int, float]) -> None:
         self._rows = sorted(seconds)
         self._seconds = [seconds[rows] for rows in self._rows]
-        self._level = 1.0
-        self._tidy()
+        self._scale = 1.0
+        self._smooth()
 
     @classmethod
     def measure(cls, model: Model, sizes: tuple[int, ...], capacity: int) -> "CostCurve":
@@ -35,33 +35,33 @@ class CostCurve:
         for _ in range(ROUNDS):
             spent, last = 0.0, 0
             for rows in sizes:
-                hurried = spent > ROUND_SECONDS
-                if hurried and rows < 2 * last:
+                over_time = spent > ROUND_SECONDS
+                if over_time and rows < 2 * last:
                     continue
                 taken = _time_pass(model, rows)
                 seconds[rows] = min(taken, seconds.get(rows, taken))
                 spent, last = spent + taken, rows
-                if rows >= (6 if hurried else 8) and taken > LINEAR_FROM * seconds[1]:
+                if rows >= (6 if over_time else 8) and taken > LINEAR_FROM * seconds[1]:
                     break
         return cls(seconds)
 
     def __call__(self, rows: int) -> float:
         above = bisect_left(self._rows, rows)
         if above == len(self._rows):
-            return self._level * self._seconds[-1] * rows / self._rows[-1]
+            return self._scale * self._seconds[-1] * rows / self._rows[-1]
         if above == 0:
-            return self._level * self._seconds[0]
+            return self._scale * self._seconds[0]
         (left, right), (low, high) = self._rows[above - 1 : above + 1], self._seconds[above - 1 : above + 1]
-        return self._level * (low + (high - low) * (rows - left) / (right - left))
+        return self._scale * (low + (high - low) * (rows - left) / (right - left))
 
     def observe(self, rows: int, seconds: float) -> None:
-        surprise = min(max(seconds / self(rows), 0.5), 1.5) - 1  # a stall says little about the next pass
-        self._level *= 1 + LEVEL_GAIN * surprise
+        error = min(max(seconds / self(rows), 0.5), 1.5) - 1  # a stall says little about the next pass
+        self._scale *= 1 + SCALE_STEP * error
         if rows in self._rows:
-            self._seconds[self._rows.index(rows)] *= 1 + SHAPE_GAIN * surprise
-            self._tidy()
+            self._seconds[self._rows.index(rows)] *= 1 + SHAPE_STEP * error
+            self._smooth()
 
-    def _tidy(self) -> None:
+    def _smooth(self) -> None:
         """Fewer rows never cost more, and twice the rows never cost more than twice as much."""
         rows, seconds = self._rows, self._seconds
         for index in range(1, len(rows)):

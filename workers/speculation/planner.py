@@ -1,83 +1,111 @@
-"""When speculation pays. Everything is priced in tokens: time costs what it would have yielded."""
+"""Decides when speculation pays. The unit is tokens: a second costs the tokens that it would otherwise yield."""
 
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Iterable
 from itertools import accumulate
 
-from tandem.workers.speculation.acceptance import Kind, Odds
+from tandem.workers.scheduling.sequence import Sequence
+from tandem.workers.speculation.acceptance import AcceptanceRates, Forecast, SequenceAcceptance
 from tandem.workers.speculation.costs import CostCurve
+from tandem.workers.speculation.proposer import Draft, Proposer
+from tandem.workers.speculation.scheduled import Proposal, Scheduled
 
-GAIN_MEMORY = 0.93
-PROBE_SHARE = 0.005  # of the time, spent on seeing whether a draft that stopped paying pays again
-HORIZON = 96  # steps over which a draft must earn back the time that it takes to catch up
+SPEED_UP_DECAY = 0.93
+PROBE_SHARE = 0.005  # of the time, spent on finding out whether a proposer that stopped paying pays again
+HORIZON = 96  # steps over which a proposer must earn back the time that it takes to catch up with a sequence
 
 
 class Planner:
-    def __init__(self, target_cost: CostCurve, draft_cost: CostCurve | None) -> None:
-        self.odds = Odds()
+    def __init__(self, target_cost: CostCurve, proposers: Iterable[Proposer]) -> None:
         self.target_cost = target_cost
-        self.draft_cost = draft_cost
+        self.rates = AcceptanceRates()
+        self.forecasts = {each.name: Forecast(each.name, self.rates) for each in proposers if each.cost}
         self.rows = 0  # of the target's pass, as planned so far
-        self._plain_rate = self._rate = 0.0  # tokens a second: without speculation, and with it
-        self._yielded = self._plain_yield = 1.0  # recent tokens, and those that plain steps would have made
-        self._outlook: list[tuple[float, float]] = []
+        self._plain_speed = self._speed = 0.0  # tokens a second: without speculation, and with it
+        self._tokens = self._plain_tokens = 1.0  # made recently, and what plain steps would have made in that time
         self._probe_seconds = 0.0
 
     def begin(self, rows: int, decoding: int) -> None:
-        """Start on a step that has `rows` rows before any proposal, for `decoding` streams."""
+        """Start on a step that has `rows` rows before any proposal, for `decoding` sequences."""
         self.rows = rows
-        self._plain_rate = decoding / self.target_cost(decoding)
-        self._rate = self._plain_rate * max(1.0, self._yielded / self._plain_yield)
-        self._outlook = self.odds.draft_outlook() if self.draft_cost else []
+        self._plain_speed = decoding / self.target_cost(decoding)
+        self._speed = self._plain_speed * max(1.0, self._tokens / self._plain_tokens)
+        for forecast in self.forecasts.values():
+            forecast.update()
 
     def finish(self, tokens: int, seconds: float) -> None:
         """Learn from a step in which every sequence was decoding."""
-        self._yielded = GAIN_MEMORY * self._yielded + tokens
-        self._plain_yield = GAIN_MEMORY * self._plain_yield + self._plain_rate * seconds
+        self._tokens = SPEED_UP_DECAY * self._tokens + tokens
+        self._plain_tokens = SPEED_UP_DECAY * self._plain_tokens + self._plain_speed * seconds
         self._probe_seconds += PROBE_SHARE * seconds
 
-    def price(self, more: int) -> float:
-        """Of `more` further rows in the target's pass."""
-        return self._rate * (self.target_cost(self.rows + more) - self.target_cost(self.rows))
+    def record(self, entry: Scheduled, tokens: list[int]) -> None:
+        """Score each proposal that verification reached against the token that came."""
+        own = self._sequence_acceptance(entry.sequence)
+        for acceptance in own.values():
+            acceptance.recover()
+        for proposal, token in zip(entry.proposals, tokens, strict=False):
+            category, accepted = proposal.category, proposal.token == token
+            if forecast := self.forecasts.get(category.proposer):
+                own[category.proposer].record(self.rates[category], accepted)
+                forecast.record(category, accepted, next((f.token == token for f in proposal.alternatives), None))
+            for scored in (proposal, *proposal.alternatives):
+                self.rates.record(scored.category, scored.token == token)
 
-    def rows_worth(self, worths: list[float]) -> int:
-        """How many rows to add, given each one's chance of yielding a token, best first."""
-        return _best_count(worths, self.price)
+    def chance(self, draft: Draft, proposal: Proposal) -> float:
+        """That the proposal is accepted, if those before it are."""
+        own = self._sequence_acceptance(draft.sequence).get(proposal.category.proposer)
+        return self.rates[proposal.category] * (own.factor if own else 1.0)
 
-    def prefers_free(self, kind: Kind, *, timed: bool) -> bool:
-        """Whether a free guess is as good as the draft's would be, its time counted or not."""
-        assert self.draft_cost
-        saved = self._plain_rate * self.draft_cost(1) if timed else 0.0
-        # A draft that is passed over has no duels to win its name back by, so its average counts as well.
-        average = sum(chance * right for chance, right in self._outlook)
-        return self.odds.of(kind) + saved >= max(average, self.odds.of_draft_beside(kind))
-
-    def draft_worth(self, survival: float, lag: int, tokens_left: int, rivals: int) -> float:
-        """What one more guess of the draft should gain, for a sequence of which it lacks `lag` tokens."""
-        assert self.draft_cost
-        row = self.price(rivals) / rivals
-        gain = sum(chance * max(0.0, survival * right - row) for chance, right in self._outlook)
-        catching_up = self.draft_cost(lag + 1) - self.draft_cost(1)
-        return gain - self._plain_rate * catching_up / min(HORIZON, tokens_left / 2)
-
-    def drafts_worth(self, worths: list[float]) -> int:
-        """For how many sequences to run the draft, given `draft_worth` of each, best first."""
-        cost = self.draft_cost
+    def select(self, proposer: Proposer, drafts: list[Draft]) -> list[Draft]:
+        """The drafts for which a proposer that has a cost is worth running. This is decided before it draws."""
+        cost = proposer.cost
         assert cost
-        best = _best_count(worths, lambda count: self._rate * cost(count))
-        if best:
+        lags = {draft: lag for draft in drafts if (lag := proposer.lag(draft)) is not None}
+        able = [draft for draft in lags if not self.prefers_free(proposer, draft)]
+        row_price = self._price(len(drafts)) / len(drafts)
+        gains = {draft: self._gain(proposer, draft, lags[draft], row_price) for draft in able if not draft.fixed}
+        ranked = sorted(gains, key=gains.__getitem__, reverse=True)
+        if count := self.best_count([gains[draft] for draft in ranked], lambda rows: self._speed * cost(rows)):
             self._probe_seconds = 0.0
-        return best
+        elif ranked and not ranked[0].tokens and (seconds := cost(lags[ranked[0]] + 1)) <= self._probe_seconds:
+            count, self._probe_seconds = 1, self._probe_seconds - seconds
+        return [draft for draft in able if draft.fixed] + ranked[:count]
 
-    def affords_probe(self, lag: int) -> bool:
-        """Whether enough time has passed without the draft to try it once."""
-        assert self.draft_cost
-        seconds = self.draft_cost(lag + 1)
-        if seconds > self._probe_seconds:
+    def prefers_free(self, proposer: Proposer, draft: Draft) -> bool:
+        """Whether the draft has a free proposal that is as good as this proposer's would be, less its time."""
+        assert proposer.cost
+        if not draft.free:
             return False
-        self._probe_seconds -= seconds
-        return True
+        category, saved = draft.free[0].category, 0.0 if draft.fixed else self._plain_speed * proposer.cost(1)
+        return self.rates[category] + saved >= self.forecasts[proposer.name].rate_beside(category)
 
+    def worth_a_row(self, drafts: list[Draft]) -> list[Draft]:
+        """Those whose last proposal is worth a row of the target's pass."""
+        ranked = sorted(drafts, key=lambda draft: -draft.survival)
+        return ranked[: self.best_count([draft.survival for draft in ranked], self._price)]
 
-def _best_count(worths: list[float], price: Callable[[int], float]) -> int:
-    profits = [0.0, *(total - price(count) for count, total in enumerate(accumulate(worths), 1))]
-    return profits.index(max(profits))
+    @staticmethod
+    def best_count(gains: list[float], price: Callable[[int], float]) -> int:
+        """How many of `gains`, which descend, to take for the most profit."""
+        profits = [0.0, *(total - price(count) for count, total in enumerate(accumulate(gains), 1))]
+        return profits.index(max(profits))
+
+    def _price(self, more: int) -> float:
+        """Of `more` further rows in the target's pass."""
+        return self._speed * (self.target_cost(self.rows + more) - self.target_cost(self.rows))
+
+    def _gain(self, proposer: Proposer, draft: Draft, lag: int, row_price: float) -> float:
+        """The expected gain of one more proposal, less its share of catching up on `lag` tokens."""
+        assert proposer.cost
+        sequence = draft.sequence
+        survival = draft.survival * self._sequence_acceptance(sequence)[proposer.name].factor
+        outcomes = self.forecasts[proposer.name].outcomes
+        gain = sum(probability * max(0.0, survival * rate - row_price) for probability, rate in outcomes)
+        steps_left = min(HORIZON, (sequence.job.max_tokens - sequence.produced) / 2)
+        return gain - self._plain_speed * (proposer.cost(lag + 1) - proposer.cost(1)) / steps_left
+
+    def _sequence_acceptance(self, sequence: Sequence) -> dict[str, SequenceAcceptance]:
+        if self not in sequence.proposer_state:
+            sequence.proposer_state[self] = defaultdict(SequenceAcceptance)
+        return sequence.proposer_state[self]

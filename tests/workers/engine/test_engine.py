@@ -75,10 +75,10 @@ def test_a_processor_that_raises_ends_all_its_requests_choices_and_no_other(expe
     assert before.tokens == after.tokens == expected
 
 
-@pytest.mark.parametrize("waves", [False, True])
-def test_an_error_in_a_row_that_verification_never_reaches_does_not_count(waves):
+@pytest.mark.parametrize("all_positions", [False, True])
+def test_an_error_in_a_row_that_verification_never_reaches_does_not_count(all_positions):
     engine = table_engine(TABLE + np.array([0, 9, 0, 0, 0]), "none", {"rule": NoDoubleA})
-    engine.verifier.waves = waves
+    engine.verifier.all_positions = all_positions
     result = ask(engine, **ASK, **named("rule"), prediction="a" * 30)
     assert (result.error, result.reason) == (None, FinishReason.LENGTH)
     assert result.drafted > result.accepted
@@ -116,7 +116,7 @@ def test_a_draft_with_a_vocabulary_of_another_size_works(expected, size):
     assert (result.tokens, result.accepted > 0) == (expected, True)
 
 
-def test_a_draft_with_a_shorter_context_steps_aside(expected):
+def test_a_draft_with_a_shorter_context_stops_proposing(expected):
     result = ask(table_engine(TABLE, TableModel(TABLE, max_context=12)), **ASK)
     assert (result.tokens, result.accepted > 0) == (expected, True)
 
@@ -138,7 +138,7 @@ def test_the_draft_does_nothing_before_the_first_token():
 def test_a_cached_prefix_that_the_draft_never_saw_is_filled_in_once():
     draft = TableModel(TABLE)
     engine, fields = table_engine(TABLE, draft), ASK | {"prompt": "cab " * 16 + "a", "max_tokens": 3, "draft_tokens": 1}
-    engine.drafter.lookups = False
+    engine.drafter.proposers = engine.drafter.proposers[-1:]
     ask(engine, **fields | {"draft_tokens": 0})
     rows = []
     for _ in range(2):
@@ -161,7 +161,7 @@ def test_sampling_at_its_narrowest_is_greedy(extreme):
     assert ask(engine, **ASK | extreme | {"seed": None}).tokens == ask(engine, **ASK | {"temperature": 0}).tokens
 
 
-def test_rules_that_leave_no_token_are_the_requests_fault():
+def test_processors_that_leave_no_token_are_the_requests_fault():
     result = ask(table_engine(TABLE, TABLE), **ASK, allowed_token_ids=[1], bad_words=["aaa"])
     assert isinstance(result.error, InvalidRequest)
 

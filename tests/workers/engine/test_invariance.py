@@ -71,7 +71,7 @@ def test_moving_to_another_engine_changes_no_answer(reference, others, fields, d
     assert outcome(moved) == outcome(ask(reference, **fields))
 
 
-def test_the_cramped_engines_do_preempt_and_stateful_plugins_survive_it(reference, others):
+def test_the_engines_with_small_pools_do_preempt_and_stateful_plugins_survive_it(reference, others):
     fields = {"max_tokens": 60, "ignore_eos": True, "temperature": 1, "seed": 3, "draft_tokens": 3, **named("momentum")}
     batch = [fields | {"prompt": prompt} for prompt in ("a", "b", "c", "d")]
     before = others[1].stats().preemptions

@@ -42,16 +42,16 @@ class Stateful(LogitsProcessor):
         return logits
 
 
-def starve(monkeypatch, owner, name, when):
+def exhaust_memory(monkeypatch, owner, name, when):
     work, failures = getattr(owner, name), []
 
-    def starving(*args):
+    def failing(*args):
         if when(*args):
             failures.append(args)
             raise torch.OutOfMemoryError("CUDA out of memory")
         return work(*args)
 
-    monkeypatch.setattr(owner, name, starving)
+    monkeypatch.setattr(owner, name, failing)
     return failures
 
 
@@ -62,17 +62,19 @@ def answers(results):
 @pytest.mark.parametrize("place", ["target", "draft", "sampler", "logprobs"])
 def test_running_out_of_memory_anywhere_preempts_and_changes_no_answer(place, monkeypatch):
     expected = answers(run(table_engine(TABLE, DRAFT), *REQUESTS))
-    monkeypatch.setattr(capacity, "CALM_STEPS", 1)
-    monkeypatch.setattr(verifier, "WAVE_ROWS", 3)
+    monkeypatch.setattr(capacity, "RECOVERY_STEPS", 1)
+    monkeypatch.setattr(verifier, "SAMPLER_ROWS", 3)
     engine, chance = table_engine(TABLE, DRAFT), random.Random(0)
-    engine.verifier.waves = True
+    engine.verifier.all_positions = True
     owner, name = {
         "target": (engine.target, "forward"),
-        "draft": (engine.drafter.model, "forward"),
+        "draft": (engine.drafter.proposers[-1].model, "forward"),
         "sampler": (engine.verifier.sampler, "draw"),
-        "logprobs": (verifier, "_score"),
+        "logprobs": (verifier, "_logprobs"),
     }[place]
-    failures = starve(monkeypatch, owner, name, lambda *_: chance.random() < 0.3 and len(engine.scheduler.running) > 1)
+    failures = exhaust_memory(
+        monkeypatch, owner, name, lambda *_: chance.random() < 0.3 and len(engine.scheduler.running) > 1
+    )
     assert answers(run(engine, *REQUESTS)) == expected
     assert failures and engine.stats().preemptions
 
@@ -81,17 +83,17 @@ def test_steps_shrink_until_they_fit_and_grow_back_afterwards(monkeypatch):
     engine = table_engine(TABLE, DRAFT)
     expected = answers(run(table_engine(TABLE, DRAFT), *REQUESTS))
     with monkeypatch.context() as patch:
-        starve(patch, engine.target, "forward", lambda batch: len(batch.token_ids) > 6)
+        exhaust_memory(patch, engine.target, "forward", lambda batch: len(batch.token_ids) > 6)
         assert answers(run(engine, *REQUESTS)) == expected
     assert engine.scheduler.step_tokens <= 6
-    monkeypatch.setattr(capacity, "CALM_STEPS", 2)
+    monkeypatch.setattr(capacity, "RECOVERY_STEPS", 2)
     run(engine, *REQUESTS)
     assert (engine.scheduler.step_tokens, engine.scheduler.max_sequences) == (256, 256)
 
 
 def test_a_request_that_fails_even_alone_ends_and_the_worker_goes_on(monkeypatch):
     engine = table_engine(TABLE)
-    starve(monkeypatch, engine.target, "forward", lambda batch: batch.positions.max() > 40)
+    exhaust_memory(monkeypatch, engine.target, "forward", lambda batch: batch.positions.max() > 40)
     long, short = run(engine, REQUESTS[7], REQUESTS[0])
     assert isinstance(long.error, Overloaded)
     assert answers([short]) == answers([ask(table_engine(TABLE), **REQUESTS[0])])
@@ -99,8 +101,8 @@ def test_a_request_that_fails_even_alone_ends_and_the_worker_goes_on(monkeypatch
 
 def test_a_stateful_plugin_is_never_asked_twice_for_one_token(monkeypatch):
     engine = table_engine(TABLE, plugins={"stateful": Stateful})
-    starve(
-        monkeypatch, engine.verifier.sampler, "draw", lambda rows, logits: len(rows) == 2 and rows[0].slot.count == 1
+    exhaust_memory(
+        monkeypatch, engine.verifier.sampler, "draw", lambda rows, logits: len(rows) == 2 and rows[0].position > 0
     )
     stateful, plain = run(engine, {**REQUESTS[0], "processors": [{"name": "stateful"}]}, REQUESTS[1])
     assert isinstance(stateful.error, Overloaded)

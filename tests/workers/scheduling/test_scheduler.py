@@ -3,15 +3,15 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
 from tandem.workers.models.base import BLOCK_SIZE
-from tandem.workers.scheduling.blocks import BlockPool, blocks_for
+from tandem.workers.scheduling.block_pool import BlockPool, blocks_for
 from tandem.workers.scheduling.scheduler import MOST_OVERTAKES, Scheduler
-from tandem.workers.scheduling.sequence import Footprint
+from tandem.workers.scheduling.sequence import SequenceBlocks
 
 LONGEST = 6 * BLOCK_SIZE
 
 
 def footprint(tokens):
-    return Footprint(list(tokens), len(tokens) - 1)
+    return SequenceBlocks(list(tokens), len(tokens) - 1)
 
 
 def plain_step(scheduler):
@@ -54,7 +54,7 @@ class Traffic(RuleBasedStateMachine):
         for _ in range(times):
             batch = self.scheduler.schedule()
             assert bool(batch) == bool(self.live)
-            assert sum(count for sequence, count in batch if sequence.behind > 1) <= self.scheduler.step_tokens
+            assert sum(count for sequence, count in batch if sequence.uncomputed > 1) <= self.scheduler.step_tokens
             for sequence, count in batch:
                 self.compute(sequence, count, random)
 
@@ -98,7 +98,7 @@ class Traffic(RuleBasedStateMachine):
         for sequence in self.live:
             self.scheduler.remove(sequence)
         pool = self.scheduler.pool
-        assert sorted(pool.take() for _ in range(pool.free)) == list(range(pool.total))
+        assert sorted(pool.allocate() for _ in range(pool.free)) == list(range(pool.total))
 
 
 TestEveryBlockIsFreeAgainAfterAnyTraffic = Traffic.TestCase

@@ -14,12 +14,12 @@ from scipy.stats import chisquare
 
 from tandem import LogitsProcessor
 from tandem.workers.processors.chain import Chain
-from tandem.workers.sampling.sampler import Sampler
-from tandem.workers.speculation.drafter import Drafter
+from tandem.workers.speculation.proposers.draft_model import DraftModelProposer
+from tandem.workers.speculation.scheduled import Scheduled
 from tests.workers.harness import run, table_engine
 
 END, A, B, C, SPACE = range(5)
-SPELLED = ["", "a", "b", "c", " "]
+TEXTS = ["", "a", "b", "c", " "]
 PROMPT = (A, B, C, A, B, B, A, C, SPACE, A, B)
 LENGTH = 4
 SAMPLES = 1024
@@ -47,7 +47,7 @@ def named(name, params="{}"):
     return {"processors": [{"name": name, "params_json": params}]}
 
 
-RULES = {
+CASES = {
     "plain": {},
     "temperature": {"temperature": 0.6},
     "top_k": {"top_k": 2},
@@ -80,16 +80,16 @@ def repeat_length(text, token):
     return max(lengths, default=0)
 
 
-def soft_rules(rules, output, state):
+def penalized_logits(fields, output, state):
     text = PROMPT + output
     logits = TARGET[text[-2], text[-1]].copy()
-    for token, bias in rules.get("logit_bias", {}).items():
+    for token, bias in fields.get("logit_bias", {}).items():
         logits[token] += bias
     for token in set(text):
-        logits[token] *= rules.get("repetition_penalty", 1) ** (-1 if logits[token] > 0 else 1)
+        logits[token] *= fields.get("repetition_penalty", 1) ** (-1 if logits[token] > 0 else 1)
     for token, count in Counter(output).items():
-        logits[token] -= count * rules.get("frequency_penalty", 0) + rules.get("presence_penalty", 0)
-    for name in (processor["name"] for processor in rules.get("processors", ())):
+        logits[token] -= count * fields.get("frequency_penalty", 0) + fields.get("presence_penalty", 0)
+    for name in (processor["name"] for processor in fields.get("processors", ())):
         if name == "momentum":
             state = logits + 0.5 * state
             logits = state.copy()
@@ -102,42 +102,42 @@ def soft_rules(rules, output, state):
     return logits, state
 
 
-def is_banned(rules, output, token):
-    written = "".join(SPELLED[t] for t in output)
-    if token not in rules.get("allowed_token_ids", range(5)):
+def is_banned(fields, output, token):
+    written = "".join(TEXTS[t] for t in output)
+    if token not in fields.get("allowed_token_ids", range(5)):
         return True
     if token == END:
-        return len(output) < rules.get("min_tokens", 0) or not re.fullmatch(rules.get("regex", ".*"), written)
-    written += SPELLED[token]
-    if "regex" in rules and not any(re.fullmatch(rules["regex"], written + rest) for rest in ("", "b", "c")):
+        return len(output) < fields.get("min_tokens", 0) or not re.fullmatch(fields.get("regex", ".*"), written)
+    written += TEXTS[token]
+    if "regex" in fields and not any(re.fullmatch(fields["regex"], written + rest) for rest in ("", "b", "c")):
         return True
-    return ("".join(SPELLED[t] for t in PROMPT) + written).endswith(tuple(rules.get("bad_words", ())))
+    return ("".join(TEXTS[t] for t in PROMPT) + written).endswith(tuple(fields.get("bad_words", ())))
 
 
-def next_token_odds(rules, output, state):
-    logits, state = soft_rules(rules, output, state)
-    logits[[token for token in range(5) if is_banned(rules, output, token)]] = -math.inf
-    weights = np.exp((logits - logits.max()) / rules.get("temperature", 1))
+def next_distribution(fields, output, state):
+    logits, state = penalized_logits(fields, output, state)
+    logits[[token for token in range(5) if is_banned(fields, output, token)]] = -math.inf
+    weights = np.exp((logits - logits.max()) / fields.get("temperature", 1))
     order = np.argsort(-weights)
-    weights[order[rules.get("top_k", 5) :]] = 0
+    weights[order[fields.get("top_k", 5) :]] = 0
     before = (np.cumsum(weights[order]) - weights[order]) / weights.sum()
-    weights[order[before >= rules.get("top_p", 2)]] = 0
-    weights[weights < rules.get("min_p", 0)] = 0
+    weights[order[before >= fields.get("top_p", 2)]] = 0
+    weights[weights < fields.get("min_p", 0)] = 0
     return weights / weights.sum(), state
 
 
 @cache
 def exact(name):
-    rules, answers = RULES[name], {}
+    fields, answers = CASES[name], {}
 
     def walk(output, chance, state):
-        ended = output[-1:] and output[-1] in (END, *rules.get("stop_token_ids", ()))
-        if ended or len(output) == LENGTH or "".join(SPELLED[t] for t in output).endswith(tuple(rules.get("stop", ()))):
+        ended = output[-1:] and output[-1] in (END, *fields.get("stop_token_ids", ()))
+        if ended or len(output) == LENGTH or "".join(TEXTS[t] for t in output).endswith(tuple(fields.get("stop", ()))):
             answers[output] = chance
             return
-        odds, state = next_token_odds(rules, output, state)
-        for token in np.flatnonzero(odds):
-            walk((*output, int(token)), chance * odds[token], state)
+        p, state = next_distribution(fields, output, state)
+        for token in np.flatnonzero(p):
+            walk((*output, int(token)), chance * p[token], state)
 
     walk((), 1.0, 0.0)
     return answers
@@ -145,7 +145,7 @@ def exact(name):
 
 def p_value(engine, name, *, seeded=False, samples=SAMPLES, draft_tokens=3):
     base = {"prompt_token_ids": PROMPT, "max_tokens": LENGTH, "temperature": 1, "n": 128, "draft_tokens": draft_tokens}
-    results = run(engine, *({**base, **RULES[name], "seed": i if seeded else None} for i in range(samples // 128)))
+    results = run(engine, *({**base, **CASES[name], "seed": i if seeded else None} for i in range(samples // 128)))
     assert [result.error for result in results if result.error] == []
     assert sum(result.drafted for result in results) > 0
     seen, answers = Counter(tuple(choice.tokens) for result in results for choice in result.choices), exact(name)
@@ -168,55 +168,52 @@ def engine_with(draft):
     )
 
 
-@pytest.mark.parametrize(("rules", "draft", "rule"), list(product(RULES, DRAFTS, ["rejection", "shared_noise"])))
-def test_answers_follow_the_exact_distribution(rules, draft, rule):
-    assert p_value(engine_with(draft), rules, seeded=rule == "shared_noise") > THRESHOLD
+@pytest.mark.parametrize(("case", "draft", "rule"), list(product(CASES, DRAFTS, ["rejection", "shared_noise"])))
+def test_answers_follow_the_exact_distribution(case, draft, rule):
+    assert p_value(engine_with(draft), case, seeded=rule == "shared_noise") > THRESHOLD
 
 
-@pytest.mark.parametrize("rules", ["plain", "soft_mix", "stops", "bad_words"])
-def test_verifying_all_depths_in_one_wave_is_exact(rules):
+@pytest.mark.parametrize("case", ["plain", "soft_mix", "stops", "bad_words"])
+def test_verifying_all_positions_at_once_is_exact(case):
     engine = engine_with("good")
-    engine.verifier.waves = True
-    assert p_value(engine, rules) > THRESHOLD
+    engine.verifier.all_positions = True
+    assert p_value(engine, case) > THRESHOLD
 
 
 @pytest.mark.parametrize("draft", ["good", "hostile"])
-def test_giving_rows_only_to_guesses_that_look_likely_is_exact(draft):
+def test_giving_rows_only_to_proposals_that_look_likely_is_exact(draft):
     engine = engine_with(draft)
-    engine.planner.rows_worth = lambda worths: sum(worth > 0.5 for worth in worths)
-    engine.planner.drafts_worth = len
+    engine.drafter.planner.worth_a_row = lambda drafts: [draft for draft in drafts if draft.survival > 0.5]
+    engine.drafter.planner.best_count = lambda gains, price: len(gains)
     assert p_value(engine, "plain", samples=4 * SAMPLES, draft_tokens=None) > THRESHOLD
 
 
-def test_a_verifier_that_skips_the_processors_on_proposals_is_caught():
-    class Careless(Sampler):
-        def shape(self, rows, logits):
-            return super().shape([replace(row, chain=Chain([])) if row.depth else row for row in rows], logits)
+def test_a_verifier_that_skips_the_processors_on_proposals_is_caught(monkeypatch):
+    correct = Scheduled.row
 
-    engine = engine_with("good")
-    engine.verifier.sampler = Careless(engine.target.device, seed=1)
-    assert p_value(engine, "frequency") < THRESHOLD
+    def unprocessed_past_the_first(self, ahead, chain):
+        return correct(self, ahead, Chain([]) if ahead and not chain.forked else chain)
 
-
-def test_a_verifier_that_uses_the_unprocessed_q_is_caught(monkeypatch):
-    honest = Drafter._sample
-
-    def with_raw_q(self, lanes, logits):
-        raw = logits.softmax(-1)
-        return {
-            lane: replace(guess, q=q) for (lane, guess), q in zip(honest(self, lanes, logits).items(), raw, strict=True)
-        }
-
-    monkeypatch.setattr(Drafter, "_sample", with_raw_q)
+    monkeypatch.setattr(Scheduled, "row", unprocessed_past_the_first)
     assert p_value(engine_with("good"), "frequency") < THRESHOLD
 
 
-def test_a_drafter_that_drops_a_proposal_after_seeing_it_is_caught(monkeypatch):
-    honest = Drafter._sample
+def test_a_verifier_that_uses_the_unprocessed_q_is_caught(monkeypatch):
+    correct = DraftModelProposer._sample
 
-    def picky(self, lanes, logits):
-        guesses = honest(self, lanes, logits)
-        return {lane: guess if guess.q[guess.token] == guess.q.max() else None for lane, guess in guesses.items()}
+    def with_raw_q(self, drafts, logits):
+        raw = dict(zip(drafts, logits.softmax(-1), strict=True))
+        return {draft: replace(proposal, q=raw[draft]) for draft, proposal in correct(self, drafts, logits).items()}
 
-    monkeypatch.setattr(Drafter, "_sample", picky)
+    monkeypatch.setattr(DraftModelProposer, "_sample", with_raw_q)
+    assert p_value(engine_with("good"), "frequency") < THRESHOLD
+
+
+def test_a_proposer_that_drops_a_proposal_after_seeing_it_is_caught(monkeypatch):
+    correct = DraftModelProposer._sample
+
+    def only_the_likeliest(self, drafts, logits):
+        return {draft: it for draft, it in correct(self, drafts, logits).items() if it.q[it.token] == it.q.max()}
+
+    monkeypatch.setattr(DraftModelProposer, "_sample", only_the_likeliest)
     assert p_value(engine_with("good"), "plain") < THRESHOLD

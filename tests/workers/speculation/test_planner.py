@@ -1,13 +1,18 @@
 """The adaptive draft length, on made-up machines: no clock is read."""
 
+from itertools import cycle
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 
 from tandem.workers.speculation import costs
-from tandem.workers.speculation.acceptance import Kind
+from tandem.workers.speculation.acceptance import MODEL_PRIORS, Category
 from tandem.workers.speculation.costs import DRAFT_ROWS, TARGET_ROWS, CostCurve
 from tandem.workers.speculation.planner import Planner
-from tandem.workers.speculation.proposers.lookup import Lookup
+from tandem.workers.speculation.proposer import Proposer
+from tandem.workers.speculation.proposers.lookup import NgramSearch, PredictionSearch
+from tandem.workers.speculation.scheduled import Proposal
 from tests.workers.harness import TableModel, run, table_engine
 
 LETTERS = "abcdefghijklmnopqrstuvwxyz0123456789"
@@ -36,11 +41,20 @@ class Steady(CostCurve):
 
 
 class Simulated(Planner):
-    seen = 0.0
+    """Replaces an engine's planner, and reads the time from made-up costs."""
+
+    def __init__(self, engine, draft_slowdown=1):
+        proposers = engine.drafter.proposers
+        super().__init__(Steady({rows: target_seconds(rows) for rows in TARGET_ROWS}), proposers)
+        self.costs, self.seen = [self.target_cost], 0.0
+        for proposer in filter(lambda proposer: proposer.cost, proposers):
+            proposer.cost = Steady({rows: draft_slowdown * draft_seconds(rows) for rows in DRAFT_ROWS})
+            self.costs.append(proposer.cost)
+        engine.drafter.planner = self
 
     @property
     def spent(self):
-        return self.target_cost.spent + (self.draft_cost.spent if self.draft_cost else 0)
+        return sum(cost.spent for cost in self.costs)
 
     def finish(self, tokens, seconds):
         super().finish(tokens, self.spent - self.seen)
@@ -50,10 +64,7 @@ class Simulated(Planner):
 def speed_up(draft, streams, **fields):
     seconds = []
     for draft_tokens in (0, None):
-        engine = table_engine(TABLE, draft, letters=LETTERS)
-        draft_cost = None if isinstance(draft, str) else Steady({rows: draft_seconds(rows) for rows in DRAFT_ROWS})
-        planner = Simulated(Steady({rows: target_seconds(rows) for rows in TARGET_ROWS}), draft_cost)
-        engine.planner = engine.drafter.planner = planner
+        planner = Simulated(engine := table_engine(TABLE, draft, letters=LETTERS))
         base = {"prompt": "abc", "max_tokens": 200, "temperature": 1, "draft_tokens": draft_tokens, **fields}
         run(engine, *(base | {"seed": seed} for seed in range(streams)))
         seconds.append(planner.spent)
@@ -70,14 +81,10 @@ def test_speculation_never_loses(draft, streams):
     assert speed_up(draft, streams) > 0.97
 
 
-def test_a_draft_that_turns_bad_after_a_good_spell_is_soon_left_out():
+def test_a_draft_that_turns_bad_later_is_soon_left_out():
     draft = TableModel(TABLE + USELESS / 8)
     engine = table_engine(TABLE, draft, letters=LETTERS)
-    seconds = (
-        {rows: target_seconds(rows) for rows in TARGET_ROWS},
-        {rows: 3 * draft_seconds(rows) for rows in DRAFT_ROWS},
-    )
-    planner = engine.planner = engine.drafter.planner = Simulated(*map(Steady, seconds))
+    planner = Simulated(engine, draft_slowdown=3)
     for seed in range(4):
         if seed == 3:
             draft.table, before = TableModel(USELESS).table, planner.spent
@@ -85,22 +92,40 @@ def test_a_draft_that_turns_bad_after_a_good_spell_is_soon_left_out():
     assert 199 * target_seconds(1) / (planner.spent - before) > 0.97
 
 
-def test_a_free_guess_gives_way_to_a_draft_that_beats_it_where_both_guess():
-    planner = Planner(CostCurve({1: 0.1}), CostCurve({1: 0.004}))
-    repeat = Kind("ngram", 12)
+def test_a_free_proposal_gives_way_to_a_draft_that_is_right_more_often_at_the_same_positions():
+    model = SimpleNamespace(name="model", cost=CostCurve({1: 0.004}))
+    planner = Planner(CostCurve({1: 0.1}), [model])
+    draft = SimpleNamespace(free=[Proposal(0, Category("ngram", 12 / 15.5))], fixed=False)
+    categories = cycle(Category("model", prior) for prior in MODEL_PRIORS)
 
-    def prefers_free_after(*duels):
-        for draft_right, free_right in duels * 100:
-            planner.odds.record_duel(draft_right=draft_right, free_right=free_right)
+    def prefers_free_after(*outcomes):
+        for accepted, free_was_right in outcomes * 100:
+            planner.forecasts["model"].record(next(categories), accepted, free_was_right)
         planner.begin(1, 1)
-        return planner.prefers_free(repeat, timed=True)
+        return planner.prefers_free(model, draft)
 
     assert not prefers_free_after((True, True), (True, False))
     assert prefers_free_after((True, True), (False, False))
     assert prefers_free_after((False, True), (False, False))
-    for _ in range(100):
-        planner.odds.record(Kind("draft", 8), True)
-    assert not prefers_free_after()
+    categories = cycle([Category("model", MODEL_PRIORS[-1])])
+    assert not prefers_free_after((True, None))
+
+
+def test_a_proposer_that_the_planner_has_never_heard_of_is_used():
+    [plain] = run(table_engine(TABLE, letters=LETTERS), {"prompt": "abc", "max_tokens": 50})
+
+    class Oracle(Proposer):
+        name, cost = "oracle", CostCurve({1: 0.001})
+
+        def propose(self, drafts):
+            return {draft: Proposal(plain.tokens[draft.length - 3], Category(self.name, 0.9)) for draft in drafts}
+
+    engine = table_engine(TABLE, letters=LETTERS)
+    engine.drafter.proposers.append(Oracle())
+    Simulated(engine)
+    [result] = run(engine, {"prompt": "abc", "max_tokens": 50})
+    assert result.tokens == plain.tokens
+    assert result.steps < 20
 
 
 def test_a_slow_model_is_measured_as_far_as_its_rows_are_cheap(monkeypatch):
@@ -120,18 +145,14 @@ def test_a_prediction_with_edits_in_it_still_speeds_the_answer_up():
 def test_a_prediction_keeps_its_place_among_passages_that_repeat():
     refrain = list(range(100, 130))
     prediction = [1, *refrain, 2, *refrain, 3, *refrain, 4]
-    lookup, guesses = Lookup([9], prediction), []
-    for length in range(len(prediction)):
-        lookup.catch_up([9, *prediction[:length]])
-        guesses.append(lookup.predicted([]).token)
-    assert guesses == prediction
+    search = PredictionSearch(1, prediction)
+    assert [search.find([9, *prediction[:length]], []).token for length in range(len(prediction))] == prediction
 
 
 def test_the_longest_repeat_wins_over_the_latest():
-    lookup = Lookup([], [])
-    lookup.catch_up([1, 2, 3, 7, 9, 3, 8, 1])
-    assert lookup.repeated([2, 3]) == (7, 3)
-    assert lookup.repeated([5]) is None
+    search, tokens = NgramSearch(), [1, 2, 3, 7, 9, 3, 8, 1]
+    assert search.find(tokens, [2, 3]) == (7, 3)
+    assert search.find(tokens, [5]) is None
 
 
 def test_one_stalled_measurement_does_not_bend_the_cost_curve():

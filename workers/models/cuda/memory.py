@@ -26,7 +26,7 @@ def spare_bytes(device: torch.device, share: float) -> int:
     return max(0, min(free, int(total * share) - torch.cuda.memory_reserved(device) - CONTEXT_BYTES))
 
 
-def rehearse(model: Model, rows: int, wanted: int) -> Tensor:
+def profile_run(model: Model, rows: int, wanted: int) -> Tensor:
     """Run a pass of this size in the pool's first block. torch's cache keeps what it took, so that counts as used."""
     spans = []
     for first in range(0, rows, model.max_context):

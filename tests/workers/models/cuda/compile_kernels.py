@@ -23,7 +23,7 @@ from tandem.workers.models.cuda.attention import Heads
 from tandem.workers.models.cuda.kv_cache import Pool
 from tandem.workers.models.cuda.ops import GpuLlama
 from tandem.workers.sampling import cuda_kernels
-from tandem.workers.scheduling.blocks import blocks_for
+from tandem.workers.scheduling.block_pool import blocks_for
 
 META = torch.device("meta")
 

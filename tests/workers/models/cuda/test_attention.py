@@ -9,7 +9,7 @@ pytest.importorskip("triton", reason="Triton has no build for this platform, or 
 from tandem.workers.models.base import BLOCK_SIZE, Batch, Span
 from tandem.workers.models.cuda.attention import Heads, attend
 from tandem.workers.models.cuda.layout import Frame
-from tandem.workers.scheduling.blocks import blocks_for
+from tandem.workers.scheduling.block_pool import blocks_for
 
 pytestmark = pytest.mark.usefixtures("quiet_interpreter")
 

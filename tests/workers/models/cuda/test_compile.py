@@ -13,7 +13,7 @@ KERNELS = {
     "_normalize",
     "_rotate_and_store",
     "_gate",
-    "_tally",
+    "_sum_by_digit",
     "_cut",
     "_noisy_argmax",
 }

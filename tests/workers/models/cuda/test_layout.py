@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 from tandem.workers.models.base import Batch, Span
 from tandem.workers.models.cuda.layout import ITEM_FIELDS, MOST_PARTS, NO_SLOT, TILE, Frame
-from tandem.workers.scheduling.blocks import blocks_for
+from tandem.workers.scheduling.block_pool import blocks_for
 
 
 @given(

@@ -1,6 +1,6 @@
-"""What a request's rules cost a step, and what running them on the draft gains, on the default pair.
+"""What a request's processors cost a step, and what running them on the draft gains, on the default pair.
 
-python -m benchmarks.rules
+python -m benchmarks.processors
 """
 
 import time
@@ -64,7 +64,7 @@ def main() -> None:
     engine.setup(EngineConfig())
     prompts = asking(load_prompts(None)[:4], max_tokens=64, temperature=0)
     print(f"a frequency penalty takes {penalty_share(engine, prompts[:2]):.2%} of a step", flush=True)
-    engine.drafter.lookups = False  # the draft model alone
+    engine.drafter.proposers = [each for each in engine.drafter.proposers if each.cost]  # the draft model alone
     for name, work in (("penalties", asking(prompts, **PENALTIES)), ("a JSON schema", STRUCTURED)):
         processed = acceptance(engine, work)
         with patch.object(Chain, "fork", lambda _: Chain(forked=True)):

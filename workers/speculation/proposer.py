@@ -1,0 +1,62 @@
+"""What a source of proposals must provide, and what it is given."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+
+from tandem.workers.processors.chain import Chain
+from tandem.workers.scheduling.sequence import Sequence
+from tandem.workers.speculation.costs import CostCurve
+from tandem.workers.speculation.scheduled import Proposal, Scheduled
+
+
+@dataclass(slots=True, eq=False)
+class Draft:
+    """A scheduled sequence while its proposals are being made."""
+
+    entry: Scheduled
+    limit: int  # of its draft tokens
+    fixed: bool  # the request sets `draft_tokens`, so costs are not weighed
+    survival: float = 1.0  # the probability that all its proposals so far are accepted
+    free: tuple[Proposal, ...] = ()  # those for the next position that cost nothing, best first
+    forked_chain: Chain | None = None
+
+    @property
+    def sequence(self) -> Sequence:
+        return self.entry.sequence
+
+    @property
+    def tokens(self) -> list[int]:
+        return self.entry.draft_tokens
+
+    @property
+    def length(self) -> int:
+        """Committed tokens and draft tokens together."""
+        return self.entry.length + len(self.tokens)
+
+    @property
+    def chain(self) -> Chain:
+        """A fork of the sequence's processors, so that proposals never reach their state."""
+        if self.forked_chain is None:
+            self.forked_chain = self.sequence.chain.fork()
+        return self.forked_chain
+
+
+class Proposer(ABC):
+    """A proposer affects only speed: the verifier makes the answer exact whatever it proposes.
+
+    It must not withhold a token that it has drawn from a distribution, which would bias rejection sampling.
+    """
+
+    name: str  # keys its acceptance statistics
+    cost: CostCurve | None = None  # of one call of `propose`; None if it is free, and so is always called
+
+    @abstractmethod
+    def propose(self, drafts: list[Draft]) -> dict[Draft, Proposal]:
+        """The next token of each draft for which it has one."""
+
+    def observe(self, batch: list[Scheduled]) -> None:  # noqa: B027
+        """Called after each step, once the accepted tokens are in their sequences."""
+
+    def lag(self, draft: Draft) -> int | None:
+        """Rows that it must compute for this draft besides the last token's. None if it cannot propose."""
+        return 0

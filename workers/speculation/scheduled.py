@@ -1,0 +1,68 @@
+"""One sequence's part in one step: its tokens to compute, and the proposals that follow them."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import Tensor
+
+from tandem.workers.models.base import Span
+from tandem.workers.processors.base import Tokens
+from tandem.workers.processors.chain import Chain
+from tandem.workers.sampling.sampler import Row
+from tandem.workers.scheduling.sequence import Sequence
+from tandem.workers.speculation.acceptance import Category
+
+
+@dataclass(slots=True)
+class Proposal:
+    token: int
+    category: Category
+    q: Tensor | None = None  # [vocab]: the distribution that it was drawn from, where rejection sampling needs it
+    alternatives: tuple[Proposal, ...] = ()  # free proposals that were not used, best first; kept for their statistics
+
+
+@dataclass(slots=True, eq=False)
+class Scheduled:
+    """Every proposal is verified. Those in `draft_tokens` also get a row, so that the target scores what follows them.
+
+    Only the last proposal can go without a row. It is tested like any other, so the decision to give a proposal a
+    row may depend on its token without biasing the answer.
+    """
+
+    sequence: Sequence
+    count: int  # committed tokens to compute
+    length: int = field(init=False)  # committed tokens when the step began
+    proposals: list[Proposal] = field(default_factory=list)
+    draft_tokens: list[int] = field(default_factory=list)
+    proposer_state: dict[object, Any] = field(default_factory=dict)  # by proposer, for this step only
+
+    def __post_init__(self) -> None:
+        self.length = len(self.sequence.tokens)
+
+    @property
+    def end(self) -> int:
+        return self.sequence.computed + self.count
+
+    @property
+    def samples(self) -> bool:
+        """Whether the step reaches the sequence's last token, and so yields a new one."""
+        return self.end == self.length
+
+    def span(self) -> Span:
+        sequence = self.sequence
+        token_ids = sequence.tokens[sequence.computed : self.end] + self.draft_tokens
+        wanted = max(0, self.end - sequence.next_row) + len(self.draft_tokens)
+        return Span(token_ids, sequence.computed, sequence.blocks, wanted)
+
+    def history(self, ahead: int) -> Tokens:
+        """What a processor sees once the first `ahead` draft tokens are taken as accepted."""
+        prompt = self.sequence.job.prompt
+        return Tokens(prompt, (*self.sequence.tokens[len(prompt) : self.length], *self.draft_tokens[:ahead]))
+
+    def row(self, ahead: int, chain: Chain) -> Row:
+        """The sampler's input for the token after the first `ahead` draft tokens."""
+        job = self.sequence.job
+        position = self.length - len(job.prompt) + ahead
+        return Row(job.request, self.sequence.index, position, chain, self.history(ahead) if chain else None)
