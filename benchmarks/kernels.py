@@ -22,7 +22,7 @@ from tandem.workers.models.cpu.jit.kernel import Floats, Int, Kernel
 from tandem.workers.models.cpu.jit.memory import round_up, zeros
 from tandem.workers.models.cpu.jit.program import Program
 from tandem.workers.models.cpu.jit.thread_pool import thread_pool_of
-from tandem.workers.models.cpu.ops import FusedLlama
+from tandem.workers.models.cpu.model import CpuModel
 from tandem.workers.models.load import load_model
 from tandem.workers.models.machine import usable_cores
 
@@ -84,12 +84,12 @@ def best(works: list[Callable[[], object]], repeats: int) -> list[float]:
     return times.min(0).tolist()
 
 
-def one_pass(model: FusedLlama, start: int, rows: int, wanted: int) -> Callable[[], object]:
+def one_pass(model: CpuModel, start: int, rows: int, wanted: int) -> Callable[[], object]:
     batch = Batch.pack([Span(range(rows), start, range((start + rows) // BLOCK_SIZE + 1), wanted)])
     return lambda: model.forward(batch)
 
 
-def report_rows(model: FusedLlama, limits: Limits, repeats: int) -> None:
+def report_rows(model: CpuModel, limits: Limits, repeats: int) -> None:
     times, bandwidth, flops = limits.beside([one_pass(model, SHORT, rows, rows) for rows in ROWS], repeats)
     print(f"machine: {bandwidth / 1e9:.1f} GB/s, {flops / 1e9:.0f} GFLOP/s")
     print("rows " + "".join(f"{rows:8}" for rows in ROWS))
@@ -98,7 +98,7 @@ def report_rows(model: FusedLlama, limits: Limits, repeats: int) -> None:
     print(f"one row reads {rate / 1e9:.1f} GB/s: {rate / bandwidth:.0%} of the bandwidth")
 
 
-def report_context(model: FusedLlama, limits: Limits, repeats: int) -> None:
+def report_context(model: CpuModel, limits: Limits, repeats: int) -> None:
     long = min(LONG, model.max_context - 1)
     (near, far), bandwidth, _ = limits.beside([one_pass(model, start, 1, 1) for start in (SHORT, long)], repeats)
     extra = (long - SHORT) / BLOCK_SIZE * model.block_bytes
@@ -108,7 +108,7 @@ def report_context(model: FusedLlama, limits: Limits, repeats: int) -> None:
     )
 
 
-def report_prefill(model: FusedLlama, chunk: int) -> None:
+def report_prefill(model: CpuModel, chunk: int) -> None:
     prompt = min(PROMPT, model.max_context)
     passes = [one_pass(model, at, min(chunk, prompt - at), at + chunk >= prompt) for at in range(0, prompt, chunk)]
     print(f"prefill of {prompt} tokens in chunks of {chunk}: {prompt / sum(best(passes, 1)):.1f} tokens/s")
@@ -126,14 +126,14 @@ def main() -> None:
     start = time.perf_counter()
     model = load_model(options.model, config)
     seconds = time.perf_counter() - start
-    if not isinstance(model, FusedLlama):
+    if not isinstance(model, CpuModel):
         parser.error("this benchmark is for the fused path: name a model of the Llama family")
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
     print(f"{options.model}, {options.quantize or 'as stored'}; {host().name}, {config.threads} threads")
     print(f"loaded in {seconds:.1f} s; weights {model.weight_bytes / 1e9:.2f} GB; process peak {peak / 1e9:.2f} GB")
 
     model.allocate(LONG // BLOCK_SIZE + 1)
-    model.pool.data[:] = 0.01  # attention's cost does not depend on the values, but unwritten pages are not read
+    model.kv_cache.data[:] = 0.01  # attention's cost does not depend on the values, but unwritten pages are not read
     limits = Limits(options.threads, max(PROBE_BYTES, model.weight_bytes))  # as long a read as a pass makes
     report_rows(model, limits, options.repeats)
     report_context(model, limits, options.repeats)

@@ -43,7 +43,7 @@ def main() -> int:
     if toy:
         mend_interpreter()
     try:
-        with torch.no_grad(), needing_memory("this benchmark", "use an idle card of 40 GB or more"):
+        with torch.no_grad(), needing_memory("this benchmark", "use an idle GPU of 40 GB or more"):
             return run(TOY, torch.device("cpu")) if toy else run(REAL, open_gpu())
     except StartupError as error:
         sys.exit(f"Error: {error}")

@@ -19,7 +19,7 @@ def random_model(config: PreTrainedConfig, dtype: torch.dtype, device: torch.dev
         if name.endswith(".bias"):
             weight.normal_(0, 0.2)
         elif weight.dim() == 1:
-            weight.uniform_(0.75, 1.25)  # a gain of 1 would hide its own absence
+            weight.uniform_(0.75, 1.25)  # a norm weight of 1 would hide its own absence
     return module.eval().requires_grad_(False)
 
 

@@ -17,8 +17,9 @@ from tandem.workers.config import NO_DRAFT, EngineConfig
 from tandem.workers.engine import SpeculativeEngine
 from tandem.workers.frontend.preprocessor import Preprocessor
 from tandem.workers.models.architectures.llama import Llama
-from tandem.workers.models.cuda.backend import GpuBackend
-from tandem.workers.models.cuda.ops import GpuLlama
+from tandem.workers.models.cuda.backend import CudaBackend
+from tandem.workers.models.cuda.model import CudaModel
+from tandem.workers.models.cuda.ops import CudaLoader
 from tandem.workers.models.transformers_model import TransformersModel
 from tandem.workers.processors.registry import Registry
 
@@ -49,15 +50,22 @@ def run(plan: Plan, device: torch.device) -> int:
     targets = []
     if on_gpu:
         say("\nTargets, for one stream")
-        card = torch.cuda.get_device_properties(device)
-        targets = speed_targets(card, target.weight_bytes / ours[1], theirs[1] / ours[1], verifying)
+        gpu = torch.cuda.get_device_properties(device)
+        targets = speed_targets(gpu, weight_bytes(plan) / ours[1], theirs[1] / ours[1], verifying)
     met, right = (sum(check.passed for check in some) for some in (map(show, targets), checks))
     say(f"\n{right} of {len(checks)} checks passed, in {time.perf_counter() - start:.0f} s")
     return 1 if right < len(checks) else 3 if met < len(targets) else 0
 
 
-def speed_targets(card: Any, bytes_per_second: float, gain: float, verifying: float) -> list[Check]:
-    peak = 2 * card.memory_clock_rate * 1e3 * card.memory_bus_width / 8  # two transfers a cycle; kHz and bits
+def weight_bytes(plan: Plan) -> int:
+    """What one pass of the target reads: all but the embedding table."""
+    with torch.device("meta"):
+        module = transformers.AutoModelForCausalLM.from_config(plan.target)
+    return plan.dtype.itemsize * module.num_parameters(exclude_embeddings=True)
+
+
+def speed_targets(gpu: Any, bytes_per_second: float, gain: float, verifying: float) -> list[Check]:
+    peak = 2 * gpu.memory_clock_rate * 1e3 * gpu.memory_bus_width / 8  # two transfers a cycle; kHz and bits
     used = bytes_per_second / peak if peak else 0.0
     return [
         Check(f"{LEAST_BANDWIDTH:.0%} of bandwidth", used >= LEAST_BANDWIDTH, f"{used:.0%} of {peak / 1e9:.0f} GB/s"),
@@ -75,13 +83,12 @@ def show(check: Check) -> Check:
     return check
 
 
-def _build(plan: Plan, device: torch.device) -> tuple[GpuLlama, GpuLlama, dict[int, float], list[Check]]:
+def _build(plan: Plan, device: torch.device) -> tuple[CudaModel, CudaModel, dict[int, float], list[Check]]:
     """Target and draft, the seconds of a step of `generate` by streams, and the checks of logits."""
 
-    def take_over(module: transformers.PreTrainedModel) -> GpuLlama:
-        llama = Llama.read(module.config)
-        assert llama
-        return GpuLlama(llama, HandedOver(module), plan.max_context, device, plan.dtype)
+    def take_over(module: transformers.PreTrainedModel) -> CudaModel:
+        llama = Llama(module.config, CudaLoader(HandedOver(module), device, plan.dtype), plan.max_context)
+        return CudaModel(llama, plan.max_context, device, plan.dtype)
 
     module = random_model(plan.target, plan.dtype, device)
     logits = Logits(module, plan)
@@ -91,8 +98,8 @@ def _build(plan: Plan, device: torch.device) -> tuple[GpuLlama, GpuLlama, dict[i
 
     module = random_model(plan.draft, plan.dtype, device)
     logits = Logits(module, plan)
-    stock = TransformersModel("draft", module, GpuBackend(device, plan.dtype), plan.max_context)
-    checks.append(show(logits.check("draft in transformers' own class", stock)))
+    own_class = TransformersModel("draft", module, CudaBackend(device, plan.dtype), plan.max_context)
+    checks.append(show(logits.check("draft in transformers' own class", own_class)))
     draft = take_over(module)
     checks.append(show(logits.check("draft", draft)))
 
@@ -102,7 +109,7 @@ def _build(plan: Plan, device: torch.device) -> tuple[GpuLlama, GpuLlama, dict[i
     return target, draft, theirs, checks
 
 
-def _assemble(plan: Plan, target: GpuLlama, draft: GpuLlama) -> SpeculativeEngine:
+def _assemble(plan: Plan, target: CudaModel, draft: CudaModel) -> SpeculativeEngine:
     # Without n-grams, so that every proposal costs a pass of the draft.
     config = EngineConfig(model="random", draft=NO_DRAFT, kv_cache_tokens=plan.kv_cache_tokens)
     model_info = ModelInfo("random", tiny_tokenizer(), target.vocab_size, plan.max_context, (0,))
@@ -111,7 +118,7 @@ def _assemble(plan: Plan, target: GpuLlama, draft: GpuLlama) -> SpeculativeEngin
     return engine
 
 
-def _costs(engine: SpeculativeEngine, draft: GpuLlama, plan: Plan) -> float:
+def _costs(engine: SpeculativeEngine, draft: CudaModel, plan: Plan) -> float:
     """Returns what verifying 5 tokens of one stream costs, over one token."""
     names = ["draft", *(f"k={k}" for k in (0, *plan.ks)), "greedy", "top-p"]
     say("\nCosts in ms: a draft step, the target's pass over k proposals, and the sampler for one token of each stream")

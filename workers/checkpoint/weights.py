@@ -36,7 +36,7 @@ class Weights:
 
     @property
     def dtype(self) -> torch.dtype:
-        """A type that holds every stored weight exactly. config.json's word for it may be wrong."""
+        """A type that holds every stored weight exactly. The one in config.json may be wrong."""
         floats = self._types & FLOAT_BYTES.keys()
         return torch.bfloat16 if floats == {"BF16"} else torch.float16 if floats == {"F16"} else torch.float32
 
@@ -44,7 +44,7 @@ class Weights:
         return key in self._files
 
     def read(self, key: str, *shape: int) -> torch.Tensor:
-        """The tensor in its stored type. It maps its file anew, so its pages leave this process when it does."""
+        """The tensor in its stored type. It maps its file anew, so its pages are released when it is."""
         if key not in self._files:
             raise StartupError(f"model {quote(self.name)} lacks the tensor {key}: its weights do not fit config.json")
         with safe_open(self._files[key], "pt") as file:

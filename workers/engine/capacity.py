@@ -1,4 +1,4 @@
-"""How many blocks the KV pool gets, how large a step may be, and how steps shrink when memory runs out."""
+"""How many blocks the KV cache gets, how large a step may be, and how steps shrink when memory runs out."""
 
 from dataclasses import dataclass
 
@@ -34,7 +34,7 @@ class Capacity:
 
 
 def provision(config: EngineConfig, max_context: int, target: Model, draft: Model | None) -> Capacity:
-    """Give both models their pools, or raise `StartupError`."""
+    """Give both models their KV caches, or raise `StartupError`."""
     device, models = target.device, [model for model in (target, draft) if model]
     step_tokens = config.step_tokens or STEP_TOKENS[device.type]
     if device.type == "cuda":
@@ -43,7 +43,7 @@ def provision(config: EngineConfig, max_context: int, target: Model, draft: Mode
     else:
         name, total, free = "cpu", psutil.virtual_memory().total, free_ram()
     blocks = pool_blocks(config, max_context, sum(model.block_bytes for model in models), free, device.type)
-    with needing_memory(f"a KV pool of {blocks * BLOCK_SIZE} tokens", "lower --kv-cache-tokens or --memory-share"):
+    with needing_memory(f"a KV cache of {blocks * BLOCK_SIZE} tokens", "lower --kv-cache-tokens or --memory-share"):
         for model in models:
             model.allocate(blocks)
     return Capacity(name, total, blocks, step_tokens)
@@ -79,14 +79,14 @@ def pool_blocks(config: EngineConfig, max_context: int, block_bytes: int, free_b
         blocks, setting = max(least, min(usual, least * config.max_sequences)), "--max-context"
     if blocks > fitting:
         raise StartupError(
-            f"too little memory: a KV pool of {blocks * BLOCK_SIZE} tokens needs {blocks * block_bytes / 1e9:.1f} GB, "
+            f"too little memory: a KV cache of {blocks * BLOCK_SIZE} tokens needs {blocks * block_bytes / 1e9:.1f} GB, "
             f"and {fitting * block_bytes / 1e9:.1f} GB can be spared: set {setting} to at most {fitting * BLOCK_SIZE}"
         )
     return blocks
 
 
 class Backoff:
-    """The pool is allocated once, so a step that runs out of memory can only be made smaller."""
+    """The KV cache is allocated once, so a step that runs out of memory can only be made smaller."""
 
     def __init__(self, scheduler: Scheduler[Sequence]) -> None:
         self._scheduler = scheduler

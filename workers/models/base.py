@@ -13,12 +13,12 @@ from numpy.typing import NDArray
 if TYPE_CHECKING:
     import torch
 
-BLOCK_SIZE = 16  # tokens in one block of the KV pool
+BLOCK_SIZE = 16  # tokens in one block of the KV cache
 
 
 @dataclass(frozen=True, slots=True)
 class Span:
-    """Consecutive tokens of one sequence. The keys and values of all before them are in the pool."""
+    """Consecutive tokens of one sequence. The keys and values of all before them are in the KV cache."""
 
     token_ids: Sequence[int]
     start: int  # the position of the first
@@ -58,7 +58,7 @@ class Batch:
 
 
 class Model(Protocol):
-    """A causal model with a paged KV pool."""
+    """A causal model with a paged KV cache."""
 
     vocab_size: int  # columns of its logits
     max_context: int
@@ -66,7 +66,7 @@ class Model(Protocol):
     block_bytes: int  # keys and values of one block, over all layers
 
     def allocate(self, blocks: int) -> None:
-        """Make the KV pool. A slot that was never written, or is stale, must not reach a result."""
+        """Make the KV cache. A slot that was never written, or is stale, must not reach a result."""
 
     def forward(self, batch: Batch) -> torch.Tensor:
         """Store each row's keys and values, and return float32 logits: [wanted, vocab].

@@ -11,7 +11,7 @@ from tandem.workers.checkpoint.hub import fetch
 from tandem.workers.checkpoint.weights import Weights
 from tandem.workers.config import EngineConfig
 from tandem.workers.errors import StartupError, quote
-from tandem.workers.models.architectures.llama import Llama
+from tandem.workers.models.architectures import ARCHITECTURES
 from tandem.workers.models.base import Model
 from tandem.workers.models.cuda.load import load_on_gpu, wants_gpu
 from tandem.workers.models.machine import free_ram, usable_cores
@@ -24,19 +24,19 @@ INT8_BYTES = 1.04  # of one weight, with its share of a scale
 
 
 def load_model(name: str, config: EngineConfig, *, draft: bool = False) -> Model:
-    """A hub id or a folder as a model without a KV pool yet. On CPU a draft's weights are rounded to 8 bits."""
+    """A hub id or a folder as a model without a KV cache yet. On CPU a draft's weights are rounded to 8 bits."""
     folder = fetch(name)
-    architecture = read_config(name, folder)
+    model_config = read_config(name, folder)
     weights = Weights(name, folder)
-    max_context = min(context_of(architecture), config.max_context or context_of(architecture))
+    max_context = min(context_of(model_config), config.max_context or context_of(model_config))
     if wants_gpu(config):
-        return load_on_gpu(folder, architecture, weights, max_context, config)
+        return load_on_gpu(folder, model_config, weights, max_context, config)
     int8 = draft or config.quantize == "int8"
-    _check_room(name, int(weights.parameters * INT8_BYTES) if int8 else weights.stored_bytes)
-    return _load_on_cpu(folder, architecture, weights, max_context, config.threads or usable_cores(), int8)
+    _check_memory(name, int(weights.parameters * INT8_BYTES) if int8 else weights.stored_bytes)
+    return _load_on_cpu(folder, model_config, weights, max_context, config.threads or usable_cores(), int8)
 
 
-def _check_room(name: str, needed: int) -> None:
+def _check_memory(name: str, needed: int) -> None:
     if needed > (free := free_ram()):
         raise StartupError(
             f"model {quote(name)} needs {needed / 1e9:.2f} GB of memory and {free / 1e9:.2f} GB is free: "
@@ -45,20 +45,21 @@ def _check_room(name: str, needed: int) -> None:
 
 
 def _load_on_cpu(
-    folder: Path, architecture: PreTrainedConfig, weights: Weights, max_context: int, threads: int, int8: bool
+    folder: Path, model_config: PreTrainedConfig, weights: Weights, max_context: int, threads: int, int8: bool
 ) -> Model:
+    from tandem.workers.models.cpu.formats.int8 import Int8Format
     from tandem.workers.models.cpu.jit.chip import host
     from tandem.workers.models.cpu.jit.thread_pool import thread_pool_of
     from tandem.workers.models.cpu.matrix import Packer
-    from tandem.workers.models.cpu.ops import FusedLlama
+    from tandem.workers.models.cpu.model import CpuModel
 
-    torch.set_num_threads(1)  # the kernels have the cores; torch's idle threads would spin against theirs
-    packer = Packer(host(), thread_pool_of(threads), int8=int8)
-    if llama := Llama.read(architecture):
-        return FusedLlama(llama, weights, packer, max_context)
+    torch.set_num_threads(1)  # the kernels use the cores, and torch's idle threads would spin on them
+    packer = Packer(weights, host(), thread_pool_of(threads), Int8Format() if int8 else None)
+    if family := next((each for each in ARCHITECTURES if each.supports(model_config)), None):
+        return CpuModel(family(model_config, packer, max_context), packer, max_context)
     # Imported late: transformers' modelling code takes seconds.
     from tandem.workers.models.cpu.backend import CpuBackend
     from tandem.workers.models.transformers_model import TransformersModel, load_module
 
-    module = load_module(weights.name, folder, architecture, weights.dtype)
+    module = load_module(weights.name, folder, model_config, weights.dtype)
     return TransformersModel(weights.name, module, CpuBackend(module, packer), max_context)

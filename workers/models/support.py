@@ -25,7 +25,7 @@ def read_config(name: str, folder: Path) -> PreTrainedConfig:
         config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
     except Exception as error:  # transformers has no one type for a folder that it cannot read
         raise StartupError(f"model {quote(name)} cannot be read: {one_line(error)}") from None
-    if reason := _obstacle(config):
+    if reason := _unsupported_feature(config):
         raise refusal(name, config, reason)
     return config
 
@@ -47,8 +47,8 @@ def check_batch(batch: Batch, vocab_size: int, max_context: int, blocks: int) ->
         if values.dtype != np.int32 or not values.flags.c_contiguous:
             raise ValueError(f"each {name} must be an int32 of a contiguous array")
         if values.size and values.view(np.uint32).max() >= limit:
-            culprit = values.min() if values.min() < 0 else values.max()
-            raise ValueError(f"{name} {culprit} is outside 0 to {limit - 1}")
+            offending = values.min() if values.min() < 0 else values.max()
+            raise ValueError(f"{name} {offending} is outside 0 to {limit - 1}")
 
 
 def refusal(name: str, config: PreTrainedConfig, reason: str) -> StartupError:
@@ -59,7 +59,7 @@ def one_line(error: Exception) -> str:
     return " ".join(str(error).split())[:200] or type(error).__name__
 
 
-def _obstacle(config: PreTrainedConfig) -> str | None:
+def _unsupported_feature(config: PreTrainedConfig) -> str | None:
     text = config.get_text_config()
     if getattr(config, "is_encoder_decoder", False):
         return "it is an encoder-decoder model, not a causal one"

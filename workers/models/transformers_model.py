@@ -1,7 +1,7 @@
-"""Any causal model, through its own class in transformers. It knows of no device.
+"""Any causal model, through its own class in transformers. The same code serves every device.
 
 The batch goes in as one packed row without a mask or a cache. The model's attention layers call `_attention`, which
-hands their queries, keys and values to a backend that owns the paged pool.
+hands their queries, keys and values to a backend that owns the paged KV cache.
 """
 
 from __future__ import annotations
@@ -19,6 +19,7 @@ from transformers import AttentionInterface, AutoModelForCausalLM, PreTrainedCon
 
 from tandem.workers.errors import StartupError, quote
 from tandem.workers.models.base import Batch, Span
+from tandem.workers.models.ops import AttentionLayer
 from tandem.workers.models.support import check_batch, one_line, refusal
 
 IMPLEMENTATION = "tandem"
@@ -30,31 +31,22 @@ UNSUPPORTED_ARGUMENTS = ("position_bias", "alibi", "indices", "block_indices", "
 Attend = Callable[[int, torch.Tensor, torch.Tensor, torch.Tensor], torch.Tensor]
 
 
-@dataclass(frozen=True, slots=True)
-class Layer:
-    """What one attention layer computes."""
-
-    heads: int
-    kv_heads: int
-    head_size: int
-    scale: float
-    window: int | None  # tokens that a query sees, itself included
-    cap: float | None  # scores become cap * tanh(score / cap)
-    sinks: torch.Tensor | None  # [heads]: a score that takes weight and has no value
-
-
-class Backend(Protocol):
-    """A device's part: the pool, attention over it, and any change to torch's arithmetic."""
-
-    device: torch.device
+class Cache(Protocol):
+    blocks: int
     block_bytes: int
-    tolerance: float  # how far rounding alone may move the logits, relative to their spread
-
-    def plan(self, layers: Sequence[Layer]) -> None: ...
 
     def allocate(self, blocks: int) -> None: ...
 
-    def arithmetic(self) -> AbstractContextManager[Any]:
+
+class Backend(Protocol):
+    """A device's part: the KV cache, attention over it, and any change to torch's arithmetic."""
+
+    device: torch.device
+    tolerance: float  # how far rounding alone may move the logits, relative to their standard deviation
+
+    def make_kv_cache(self, layers: Sequence[AttentionLayer]) -> Cache: ...
+
+    def torch_mode(self) -> AbstractContextManager[Any]:
         """Entered around each call of the model."""
 
     def attention(self, batch: Batch) -> Attend:
@@ -70,7 +62,7 @@ class _Route:
 
 class TransformersModel:
     def __init__(self, name: str, module: PreTrainedModel, backend: Backend, max_context: int) -> None:
-        self._module, self._backend, self._blocks = module, backend, 0
+        self._module, self._backend = module, backend
         self.device, self.max_context = backend.device, max_context
         self._route = _Route()
         for part in module.modules():
@@ -79,14 +71,13 @@ class TransformersModel:
             self._probe()
         except Exception as error:  # whatever a model's own code raises on a call that it was not written for
             raise refusal(name, module.config, one_line(error)) from error
-        self.block_bytes = backend.block_bytes
+        self.block_bytes = self.kv_cache.block_bytes
 
     def allocate(self, blocks: int) -> None:
-        self._backend.allocate(blocks)
-        self._blocks = blocks
+        self.kv_cache.allocate(blocks)
 
     def forward(self, batch: Batch) -> torch.Tensor:
-        check_batch(batch, self.vocab_size, self.max_context, self._blocks)
+        check_batch(batch, self.vocab_size, self.max_context, self.kv_cache.blocks)
         attend, layers = self._backend.attention(batch), count()
 
         def paged(_module: Any, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, _: Any) -> torch.Tensor:
@@ -102,7 +93,7 @@ class TransformersModel:
             torch.from_numpy(array).to(self.device, torch.int64)
             for array in (batch.token_ids, batch.positions, batch.logit_rows)
         )
-        with torch.no_grad(), self._backend.arithmetic():
+        with torch.no_grad(), self._backend.torch_mode():
             output = self._module(ids[None], position_ids=positions[None], use_cache=False, logits_to_keep=rows)
         logits = output.logits[0]
         return (logits if len(logits) == len(rows) else logits[rows]).float().contiguous()
@@ -116,7 +107,7 @@ class TransformersModel:
         self.vocab_size = expected.shape[1]
         if not expected.isfinite().all():
             raise ValueError("its logits are not finite, or it reads a linear layer's weight in a way of its own")
-        layers: list[Layer] = []
+        layers: list[AttentionLayer] = []
 
         def record(module: Any, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, options: Any) -> Any:
             layers.append(_describe(module, query, key, options, self._module.config.get_text_config(), len(layers)))
@@ -126,7 +117,7 @@ class TransformersModel:
         self._call(whole, record)
         if not layers:
             raise ValueError("its layers do not use transformers' attention interface")
-        self._backend.plan(layers)
+        self.kv_cache = self._backend.make_kv_cache(layers)
         self.allocate(2)
         half = len(tokens) // 2
         self.forward(Batch.pack([Span(tokens[:half], 0, [0], 1)]))
@@ -165,19 +156,19 @@ def _restore_constants(model: PreTrainedModel, part: torch.nn.Module) -> None:
     buffers = {name: part._buffers[name] for name in part._non_persistent_buffers_set}
     rounded = {n: b.float() for n, b in buffers.items() if b is not None and b.is_floating_point() and b.itemsize < 4}
     if rounded:
-        twin = copy.copy(part)  # without weights, so that initialising it cannot touch them
-        twin._modules = {}
-        twin._parameters = {
+        blank = copy.copy(part)  # without weights, so that initialising it cannot touch them
+        blank._modules = {}
+        blank._parameters = {
             n: p if p is None else torch.nn.Parameter(p.to("meta")) for n, p in part._parameters.items()
         }
-        twin._buffers = {n: b if b is None else b.clone() for n, b in part._buffers.items()} | rounded
-        model._init_weights(twin)
+        blank._buffers = {n: b if b is None else b.clone() for n, b in part._buffers.items()} | rounded
+        model._init_weights(blank)
         part._buffers.update(rounded)
 
 
 def _describe(
     module: Any, query: torch.Tensor, key: torch.Tensor, options: dict[str, Any], config: PreTrainedConfig, index: int
-) -> Layer:
+) -> AttentionLayer:
     for argument in UNSUPPORTED_ARGUMENTS:
         if options.get(argument) is not None:
             raise ValueError(f"its attention takes {quote(argument)}")
@@ -186,14 +177,15 @@ def _describe(
     # Some models state their window only through the mask, which they build from these settings.
     kinds = getattr(config, "layer_types", None)
     window = getattr(config, "sliding_window", None) if not kinds or kinds[index] == "sliding_attention" else None
-    return Layer(
+    sinks = options.get("s_aux", options.get("sinks"))
+    return AttentionLayer(
         heads=query.shape[1],
         kv_heads=key.shape[1],
         head_size=query.shape[2],
         scale=options.get("scaling") or query.shape[2] ** -0.5,
         window=options.get("sliding_window") or window or None,
-        cap=options.get("softcap"),
-        sinks=options.get("s_aux", options.get("sinks")),
+        soft_cap=options.get("softcap"),
+        sinks=None if sinks is None else sinks.detach().float().contiguous(),
     )
 
 

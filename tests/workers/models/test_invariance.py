@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tandem.workers.models.base import BLOCK_SIZE, Batch, Span
-from tandem.workers.models.cpu.kernels.linear import BAND_ROWS
+from tandem.workers.models.cpu.formats.base import BAND_ROWS
 from tests.workers.models import zoo
 
 LENGTHS = (70, 33, 5)
@@ -17,17 +17,12 @@ CASES = [
     ("llama", "fused", False),
     ("mistral", "fused", True),
     ("qwen3", "fused", False),
-    ("llama", "stock", True),
-    ("gemma2", "stock", False),
-    ("gpt2", "stock", False),
-    ("mixtral", "stock", False),
-    ("gpt_oss", "stock", False),
+    ("llama", "transformers", True),
+    ("gemma2", "transformers", False),
+    ("gpt2", "transformers", False),
+    ("mixtral", "transformers", False),
+    ("gpt_oss", "transformers", False),
 ]
-
-
-def spoil_pool(model):
-    for pool in [model.pool] if hasattr(model, "pool") else model._backend.pools:
-        pool.data[:] = math.nan
 
 
 @pytest.mark.parametrize(("name", "path", "int8"), CASES)
@@ -40,7 +35,7 @@ def test_bits_do_not_depend_on_batch_chunks_blocks_threads_or_stale_slots(folder
     @given(st.sampled_from(models), st.randoms(use_true_random=True))
     def check(model, random):
         model.allocate(BLOCKS * len(sequences))
-        spoil_pool(model)
+        model.kv_cache.data[:] = math.nan
         blocks = random.sample(range(BLOCKS * len(sequences)), BLOCKS * len(sequences))
         done = [0] * len(sequences)
         while unfinished := [index for index, length in enumerate(LENGTHS) if done[index] < length]:

@@ -11,7 +11,7 @@ from tandem.workers.config import EngineConfig
 from tandem.workers.errors import StartupError
 from tandem.workers.models import load
 from tandem.workers.models.base import Batch, Span
-from tandem.workers.models.cpu.ops import FusedLlama
+from tandem.workers.models.cpu.model import CpuModel
 from tandem.workers.models.load import load_model
 from tests.workers.models import zoo
 
@@ -35,7 +35,7 @@ def assert_refused(folder, cause):
 
 
 def test_the_llama_family_takes_the_fused_path(folder_of):
-    assert all(isinstance(load_model(str(folder_of(name)), CPU), FusedLlama) for name in zoo.LLAMAS)
+    assert all(isinstance(load_model(str(folder_of(name)), CPU), CpuModel) for name in zoo.LLAMAS)
 
 
 def test_the_fused_path_imports_no_modelling_code(folder_of):
@@ -65,7 +65,7 @@ def test_a_pool_takes_memory_only_where_it_is_written(folder_of):
     before, blocks = psutil.Process().memory_info().rss, 2**30 // model.block_bytes
     model.allocate(blocks)
     model.forward(Batch.pack([Span([1, 2], 0, [blocks - 1], 1)]))
-    assert model.pool.data.nbytes == blocks * model.block_bytes
+    assert model.kv_cache.data.nbytes == blocks * model.block_bytes
     assert psutil.Process().memory_info().rss - before < 2**26
 
 

@@ -24,7 +24,7 @@ def assert_close(actual, expected, within=1e-4):
 def test_the_llama_family_has_its_own_logits_on_both_paths(folder_of, name):
     tokens = zoo.some_tokens(100)
     expected = zoo.own_logits(folder_of(name), tokens)
-    for path in ("fused", "stock"):
+    for path in ("fused", "transformers"):
         assert_close(zoo.logits_of(zoo.load(folder_of(name), path), tokens), expected)
 
 

@@ -9,10 +9,11 @@ from tandem.workers.checkpoint.weights import Weights
 from tandem.workers.models.architectures.llama import Llama
 from tandem.workers.models.base import BLOCK_SIZE, Batch, Span
 from tandem.workers.models.cpu.backend import CpuBackend
+from tandem.workers.models.cpu.formats.int8 import Int8Format
 from tandem.workers.models.cpu.jit.chip import host
 from tandem.workers.models.cpu.jit.thread_pool import thread_pool_of
 from tandem.workers.models.cpu.matrix import Packer
-from tandem.workers.models.cpu.ops import FusedLlama
+from tandem.workers.models.cpu.model import CpuModel
 from tandem.workers.models.support import read_config
 from tandem.workers.models.transformers_model import TransformersModel, load_module
 
@@ -66,7 +67,7 @@ OTHERS = {
 def write_model(folder, kind, settings, dtype=torch.bfloat16, **saving):
     config = AutoConfig.for_model(kind, **{k: v for k, v in (SIZES | settings).items() if v is not None})
     model, generator = AutoModelForCausalLM.from_config(config), torch.Generator().manual_seed(0)
-    for weight in model.parameters():  # transformers' own start is too faint for a fault in attention to show
+    for weight in model.parameters():  # transformers' initial weights are too small for a fault in attention to show
         noise = torch.randn(weight.shape, generator=generator)
         weight.data = weight.data + 0.2 * noise if weight.dim() == 1 else 0.15 * noise
     model.to(dtype).save_pretrained(folder, **saving)
@@ -84,9 +85,9 @@ def own_logits(folder, tokens):
 def load(folder, path, *, threads=1, int8=False, **chip):
     """A model on the path that is named, whichever load_model would choose."""
     config, weights = read_config("tiny", folder), Weights("tiny", folder)
-    packer = Packer(replace(host(), **chip), thread_pool_of(threads), int8=int8)
+    packer = Packer(weights, replace(host(), **chip), thread_pool_of(threads), Int8Format() if int8 else None)
     if path == "fused":
-        return FusedLlama(Llama.read(config), weights, packer, CONTEXT)
+        return CpuModel(Llama(config, packer, CONTEXT), packer, CONTEXT)
     module = load_module("tiny", folder, config, weights.dtype)
     return TransformersModel("tiny", module, CpuBackend(module, packer), CONTEXT)
 

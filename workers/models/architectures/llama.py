@@ -1,87 +1,73 @@
-"""The Llama family's architecture, read from a transformers configuration. It knows of no device."""
+"""The Llama family: Llama, Mistral, Qwen2 and Qwen3."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-import torch
+from tandem.workers.models.architectures import rope
+from tandem.workers.models.ops import Activation, AttentionLayer, Ops, WeightLoader
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig
 
-    from tandem.workers.checkpoint.weights import Weights
 
-FAMILY = ("llama", "mistral", "qwen2", "qwen3")
-FIXED_SCALINGS = ("default", "linear", "llama3", "yarn")
+class DecoderLayer:
+    def __init__(self, config: PreTrainedConfig, attention: AttentionLayer, load: WeightLoader, name: str) -> None:
+        hidden, inner, epsilon = config.hidden_size, config.intermediate_size, config.rms_norm_eps
+        q, kv = attention.heads * attention.head_size, attention.kv_heads * attention.head_size
+        attn, mlp = f"{name}.self_attn", f"{name}.mlp"
+        self.input_norm = load.norm(f"{name}.input_layernorm", size=hidden, epsilon=epsilon)
+        self.qkv_proj = load.linear({f"{attn}.q_proj": q, f"{attn}.k_proj": kv, f"{attn}.v_proj": kv}, hidden)
+        self.qk_norm = None
+        if config.model_type == "qwen3":
+            self.qk_norm = load.norm(f"{attn}.q_norm", f"{attn}.k_norm", size=attention.head_size, epsilon=epsilon)
+        self.o_proj = load.linear({f"{attn}.o_proj": hidden}, q)
+        self.mlp_norm = load.norm(f"{name}.post_attention_layernorm", size=hidden, epsilon=epsilon)
+        self.gate_up_proj = load.linear({f"{mlp}.gate_proj": inner, f"{mlp}.up_proj": inner}, hidden, gated=True)
+        self.down_proj = load.linear({f"{mlp}.down_proj": hidden}, inner)
 
 
-@dataclass(frozen=True, eq=False)
 class Llama:
-    vocab_size: int
-    width: int
-    inner: int  # width of the gated network
-    layers: int
-    heads: int
-    kv_heads: int
-    head_size: int
-    epsilon: float
-    tied: bool  # the head is the embedding table, unless the checkpoint has one of its own
-    head_norms: bool  # queries and keys pass an RMS norm per head
-    windows: tuple[int | None, ...]  # per layer: tokens that a query sees, itself included
-    frequencies: torch.Tensor  # [head_size / 2]: radians per position
-    amplitude: float  # of the rotation
+    def forward(self, ops: Ops) -> Activation:
+        hidden = ops.embed(self.embed_tokens)
+        for index, layer in enumerate(self.layers):
+            qkv = ops.linear(ops.rms_norm(hidden, layer.input_norm), layer.qkv_proj)
+            attended = ops.attention(qkv, index, self.cos_sin_cache, layer.qk_norm)
+            if layer is self.layers[-1]:  # the other rows were needed only for their keys and values
+                hidden, attended = ops.logit_rows(hidden), ops.logit_rows(attended)
+            hidden = ops.linear(attended, layer.o_proj, residual=hidden)
+            gate_up = ops.linear(ops.rms_norm(hidden, layer.mlp_norm), layer.gate_up_proj)
+            hidden = ops.linear(ops.silu_mul(gate_up), layer.down_proj, residual=hidden)
+        return ops.rms_norm(hidden, self.norm)
 
-    @classmethod
-    def read(cls, config: PreTrainedConfig) -> Llama | None:
-        """None for any model that these fields do not describe exactly."""
-        if config.model_type not in FAMILY or config.hidden_act != "silu":
-            return None
-        rope = config.rope_parameters
-        if rope.get("rope_type") not in FIXED_SCALINGS or rope.get("partial_rotary_factor", 1) != 1:
-            return None
-        head_size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-        if head_size % 2:
-            return None
-        if rope["rope_type"] == "default":
-            frequencies = 1.0 / rope["rope_theta"] ** (torch.arange(0, head_size, 2).float() / head_size)
-            amplitude = 1.0
-        else:
-            from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
+    def compute_logits(self, ops: Ops, hidden: Activation) -> Activation:
+        return ops.linear(hidden, self.lm_head)
 
-            frequencies, amplitude = ROPE_INIT_FUNCTIONS[rope["rope_type"]](config)
-        return cls(
-            vocab_size=config.vocab_size,
-            width=config.hidden_size,
-            inner=config.intermediate_size,
-            layers=config.num_hidden_layers,
-            heads=config.num_attention_heads,
-            kv_heads=config.num_key_value_heads or config.num_attention_heads,
-            head_size=head_size,
-            epsilon=float(config.rms_norm_eps),
-            tied=bool(config.tie_word_embeddings),
-            head_norms=config.model_type == "qwen3",
-            windows=_windows(config),
-            frequencies=frequencies,
-            amplitude=amplitude,
+    def __init__(self, config: PreTrainedConfig, load: WeightLoader, max_context: int) -> None:
+        heads, size = config.num_attention_heads, rope.head_size(config)
+        self.vocab_size: int = config.vocab_size
+        self.attention_layers = [
+            AttentionLayer(heads, config.num_key_value_heads or heads, size, size**-0.5, _window(config, index))
+            for index in range(config.num_hidden_layers)
+        ]
+        self.cos_sin_cache = load.constant(rope.cos_sin_cache(config, max_context))
+        self.embed_tokens, self.lm_head = load.embedding_and_head(
+            ("model.embed_tokens", "lm_head"), config.vocab_size, config.hidden_size, tied=config.tie_word_embeddings
         )
+        self.layers = [
+            DecoderLayer(config, attention, load, f"model.layers.{index}")
+            for index, attention in enumerate(self.attention_layers)
+        ]
+        self.norm = load.norm("model.norm", size=config.hidden_size, epsilon=config.rms_norm_eps)
 
-    def table_names(self, weights: Weights) -> tuple[str, str]:
-        """The layers that hold the embedding and the head. A tied pair may be stored under either name, or both."""
-        names = ("model.embed_tokens", "lm_head")
-        stored = [name for name in names if f"{name}.weight" in weights]
-        if not self.tied or not stored:
-            return names
-        first, last = (weights.read(f"{name}.weight", self.vocab_size, self.width) for name in (stored[0], stored[-1]))
-        return (stored[0], stored[0]) if len(stored) == 1 or torch.equal(first, last) else names
-
-    def turns(self, positions: int) -> torch.Tensor:
-        """[positions, head_size]: each position's cosines, then its sines, rounded as transformers rounds them."""
-        angles = torch.arange(positions).float()[:, None] * self.frequencies.float()
-        return torch.cat([angles.cos(), angles.sin()], 1) * self.amplitude
+    @staticmethod
+    def supports(config: PreTrainedConfig) -> bool:
+        """Whether this class computes exactly what the configuration describes."""
+        family = config.model_type in ("llama", "mistral", "qwen2", "qwen3")
+        return family and config.hidden_act == "silu" and rope.is_supported(config)
 
 
-def _windows(config: PreTrainedConfig) -> tuple[int | None, ...]:
+def _window(config: PreTrainedConfig, layer: int) -> int | None:
     if config.model_type in ("qwen2", "qwen3"):
-        return tuple(config.sliding_window if kind == "sliding_attention" else None for kind in config.layer_types)
-    return (config.sliding_window if config.model_type == "mistral" else None,) * config.num_hidden_layers
+        return config.sliding_window if config.layer_types[layer] == "sliding_attention" else None
+    return config.sliding_window if config.model_type == "mistral" else None

@@ -1,8 +1,9 @@
-"""The float32 keys and values of one model, and the steps that write and read them."""
+"""The paged KV cache on a CPU, and the kernel calls that write and read it."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from itertools import accumulate
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,76 +11,70 @@ from numpy.typing import NDArray
 from tandem.workers.models.base import Batch
 from tandem.workers.models.cpu.jit.memory import zeros
 from tandem.workers.models.cpu.jit.program import Argument, Program
-from tandem.workers.models.cpu.kernels.attention import SCORES_PER_BLOCK, TILE_QUERIES, attend, page_floats, remember
+from tandem.workers.models.cpu.kernels.attention import SCORES_PER_BLOCK, TILE_QUERIES, attend, page_size, store_kv
+from tandem.workers.models.ops import AttentionLayer
 
 NO_WINDOW = 2**31 - 1
 
 
-@dataclass(frozen=True, slots=True)
-class Attention:
-    """What one layer's attention computes. A row of its input is all queries, then all keys, then all values."""
+class KVCache:
+    """[block, layer, key-value head, page]. A block is contiguous, and takes no memory until it is written."""
 
-    scale: float
-    window: int | None = None  # tokens that a query sees, itself included
-    cap: float | None = None  # scores become cap * tanh(score / cap)
-    sinks: NDArray[np.float32] | None = None  # [heads]: a score that takes weight and has no value
-
-
-class Pool:
-    """[block, layer, key-value head, page]. A block is one run of memory, which costs nothing until it is written."""
-
-    def __init__(self, layers: int, heads: int, kv_heads: int, head_size: int, threads: int) -> None:
-        self.heads, self.kv_heads, self.head_size, self._threads = heads, kv_heads, head_size, threads
-        # An odd count of pages keeps one head's blocks from falling on the same sets of the cache.
-        self._block_floats = (layers * kv_heads | 1) * page_floats(head_size)
-        self.block_bytes = 4 * self._block_floats
+    def __init__(self, layers: Sequence[AttentionLayer], threads: int) -> None:
+        self.layers, self._threads = layers, threads
+        self._shapes = {(layer.heads, layer.kv_heads) for layer in layers}
+        *self._offsets, size = accumulate((layer.kv_heads * page_size(layer.head_size) for layer in layers), initial=0)
+        # An odd count of pages keeps one head's blocks from falling on the same sets of the CPU's cache.
+        self._block_size = size + page_size(layers[0].head_size) * (1 - sum(layer.kv_heads for layer in layers) % 2)
+        self.block_bytes = 4 * self._block_size
         self._scratch: NDArray[np.float32] = np.empty(0, np.float32)
         self.allocate(0)
 
     def allocate(self, blocks: int) -> None:
         self.blocks = blocks
-        self.data = zeros(blocks * self._block_floats, np.float32)
+        self.data = zeros(blocks * self._block_size, np.float32)
         self._address = self.data.ctypes.data
 
-    def add_attention(
-        self, program: Program, layer: int, attention: Attention, *, qkv: str, width: int, out: str, out_width: int
-    ) -> None:
-        shared: dict[str, Argument] = {name: name for name in ("positions", "starts", "tables", "table_width", "pool")}
-        shared |= {"qkv": qkv, "width": width, "heads": self.heads, "kv_heads": self.kv_heads}
-        shared |= {"block_floats": self._block_floats, "first_page": layer * self.kv_heads}
-        program.add(remember, self.head_size, units="span_heads", **shared)
+    def add_attention(self, program: Program, index: int, *, qkv: str, width: int, out: str, out_width: int) -> None:
+        """A row of `qkv` is all queries, then all keys, then all values."""
+        layer = self.layers[index]
+        shape = f"{layer.heads}/{layer.kv_heads}"
+        shared: dict[str, Argument] = {name: name for name in ("positions", "starts", "tables", "table_width", "cache")}
+        shared |= {"qkv": qkv, "width": width, "heads": layer.heads, "kv_heads": layer.kv_heads}
+        shared |= {"block_size": self._block_size, "layer_offset": self._offsets[index]}
+        program.add(store_kv, layer.head_size, units=f"span heads {shape}", **shared)
         program.add(
             attend,
-            self.head_size,
-            units="span_head_splits",
-            splits="splits",
+            layer.head_size,
+            units=f"span head splits {shape}",
+            splits=f"splits {shape}",
             scratch="scratch",
-            scale=float(attention.scale),
-            window=min(attention.window or NO_WINDOW, NO_WINDOW),
-            cap=float(attention.cap or 0),
-            sinks=attention.sinks,
+            scale=float(layer.scale),
+            window=min(layer.window or NO_WINDOW, NO_WINDOW),
+            soft_cap=float(layer.soft_cap or 0),
+            sinks=None if layer.sinks is None else layer.sinks.numpy(),
             out=out,
             out_width=out_width,
             **shared,
         )
 
-    def blanks(self, batch: Batch) -> dict[str, int]:
-        """What the attention steps need to know of a batch that `check_batch` has passed."""
+    def parameters(self, batch: Batch) -> dict[str, int]:
+        """What those calls need to know of a batch that `check_batch` has passed."""
         spans, table_width = batch.block_tables.shape
         if len(self._scratch) < (needed := self._threads * table_width * SCORES_PER_BLOCK):
             self._scratch = zeros(2 * needed, np.float32)
             self._scratch_address = self._scratch.ctypes.data
-        span_heads = spans * self.kv_heads
-        most_tiles = -(-(len(batch.positions) - spans + 1) * (self.heads // self.kv_heads) // TILE_QUERIES)
-        splits = min(most_tiles, -(-8 * self._threads // self.kv_heads))
-        return {
+        parameters = {
             "positions": batch.positions.ctypes.data,
             "starts": batch.starts.ctypes.data,
             "tables": batch.block_tables.ctypes.data,
             "table_width": table_width,
-            "pool": self._address,
+            "cache": self._address,
             "scratch": self._scratch_address,
-            "span_heads": span_heads,
-            "splits": splits,
-            "span_head_splits": span_heads * splits,
         }
+        for heads, kv_heads in self._shapes:
+            most_tiles = -(-(len(batch.positions) - spans + 1) * (heads // kv_heads) // TILE_QUERIES)
+            parameters[f"splits {heads}/{kv_heads}"] = splits = min(most_tiles, -(-8 * self._threads // kv_heads))
+            parameters[f"span heads {heads}/{kv_heads}"] = spans * kv_heads
+            parameters[f"span head splits {heads}/{kv_heads}"] = spans * kv_heads * splits
+        return parameters

@@ -4,8 +4,6 @@ One kernel takes each item of the `Layout` to a partial softmax; a second merges
 variable-length attention does not serve: it has neither soft-capping nor sinks, and cannot run without a GPU.
 """
 
-from dataclasses import dataclass
-
 import torch
 import triton
 import triton.language as tl
@@ -13,41 +11,31 @@ from torch import Tensor
 
 from tandem.workers.models.base import BLOCK_SIZE
 from tandem.workers.models.cuda.layout import ITEM_FIELDS, MOST_PARTS, TILE, Layout
+from tandem.workers.models.ops import AttentionLayer
 
 LARGEST_HEAD = 512
 
 _BLOCK, _FIELDS, _PARTS = tl.constexpr(BLOCK_SIZE), tl.constexpr(ITEM_FIELDS), tl.constexpr(MOST_PARTS)
-_LOWEST = tl.constexpr(-1e30)  # the peak before any key: finite, so that no step subtracts one infinity from another
+_MIN_SCORE = tl.constexpr(-1e30)  # finite, so that no step subtracts one infinity from another
 
 
-@dataclass(frozen=True, slots=True)
-class Heads:
-    """What one attention layer computes."""
-
-    count: int
-    kv_count: int
-    size: int
-    scale: float
-    window: int | None = None  # tokens that a query sees, itself included
-    cap: float | None = None  # scores become cap * tanh(score / cap)
-    sinks: Tensor | None = None  # float32 [count]: a score that takes weight and has no value
-
-
-def attend(queries: Tensor, keys: Tensor, values: Tensor, layout: Layout, heads: Heads, spare: int) -> Tensor:
-    """[rows, heads * size], from contiguous rows that start with their queries, and a pool that holds their keys.
+def attend(
+    queries: Tensor, keys: Tensor, values: Tensor, layout: Layout, layer: AttentionLayer, extra_items: int
+) -> Tensor:
+    """[rows, heads * size], from contiguous rows that start with their queries, and a cache that holds their keys.
 
     `keys` and `values` are [slots, kv_heads, size].
     """
-    rows, group = len(queries), heads.count // heads.kv_count
-    width = max(16, triton.next_power_of_2(heads.size))  # tl.dot sums over at least 16
-    # Wider heads take smaller blocks, to stay within the 99 KB of shared memory of the smaller cards.
+    rows, group = len(queries), layer.heads // layer.kv_heads
+    width = max(16, triton.next_power_of_2(layer.head_size))  # tl.dot sums over at least 16
+    # Wider heads take smaller blocks, to stay within the 99 KB of shared memory of the smaller GPUs.
     step = min(64, 8192 // width)
-    lanes = min(step, triton.next_power_of_2(TILE * group))
-    most_partials = rows + TILE * spare
-    sums = queries.new_empty((most_partials, heads.count, heads.size), dtype=torch.float32)
-    scales = queries.new_empty((most_partials, heads.count, 2), dtype=torch.float32)
-    out = queries.new_empty((rows, heads.count * heads.size))
-    _attend_part[len(layout.items) // ITEM_FIELDS, heads.kv_count, triton.cdiv(TILE * group, lanes)](
+    per_program = min(step, triton.next_power_of_2(TILE * group))
+    most_partials = rows + TILE * extra_items
+    sums = queries.new_empty((most_partials, layer.heads, layer.head_size), dtype=torch.float32)
+    scales = queries.new_empty((most_partials, layer.heads, 2), dtype=torch.float32)
+    out = queries.new_empty((rows, layer.heads * layer.head_size))
+    _attend_part[len(layout.items) // ITEM_FIELDS, layer.kv_heads, triton.cdiv(TILE * group, per_program)](
         queries,
         keys,
         values,
@@ -57,20 +45,20 @@ def attend(queries: Tensor, keys: Tensor, values: Tensor, layout: Layout, heads:
         layout.partials,
         sums,
         scales,
-        float(heads.scale),
+        float(layer.scale),
         ROW=queries.shape[1],
-        KV_HEADS=heads.kv_count,
+        KV_HEADS=layer.kv_heads,
         GROUP=group,
-        SIZE=heads.size,
+        SIZE=layer.head_size,
         WIDTH=width,
-        WINDOW=heads.window or 0,
-        CAP=float(heads.cap or 0),
-        LANES=lanes,
+        WINDOW=layer.window or 0,
+        SOFT_CAP=float(layer.soft_cap or 0),
+        QUERIES=per_program,
         STEP=step,
         num_stages=2,
     )
-    _merge_parts[rows, heads.count](
-        sums, scales, layout.partials, heads.sinks, out, HEADS=heads.count, SIZE=heads.size, WIDTH=width
+    _merge_parts[rows, layer.heads](
+        sums, scales, layout.partials, layer.sinks, out, HEADS=layer.heads, SIZE=layer.head_size, WIDTH=width
     )
     return out
 
@@ -93,53 +81,53 @@ def _attend_part(
     SIZE: tl.constexpr,
     WIDTH: tl.constexpr,
     WINDOW: tl.constexpr,
-    CAP: tl.constexpr,
-    LANES: tl.constexpr,
+    SOFT_CAP: tl.constexpr,
+    QUERIES: tl.constexpr,
     STEP: tl.constexpr,
 ) -> None:
-    """A lane is one query head of one row. All lanes share one key-value head, so its keys are read once."""
+    """Takes QUERIES query heads of the item's rows. They share one key-value head, so its keys are read once."""
     item, kv_head = items + tl.program_id(0) * _FIELDS, tl.program_id(1)
     count = tl.load(item + 1)
-    if tl.program_id(2) * LANES >= count * GROUP:
+    if tl.program_id(2) * QUERIES >= count * GROUP:
         return
     first, table, part, parts = tl.load(item), tables + tl.load(item + 2), tl.load(item + 3), tl.load(item + 4)
-    lanes, dims = tl.program_id(2) * LANES + tl.arange(0, LANES), tl.arange(0, WIDTH)
-    live, inside = lanes < count * GROUP, dims[None, :] < SIZE
-    rows, heads = (first + lanes // GROUP).to(tl.int64), kv_head * GROUP + lanes % GROUP
+    indices, dims = tl.program_id(2) * QUERIES + tl.arange(0, QUERIES), tl.arange(0, WIDTH)
+    live, inside = indices < count * GROUP, dims[None, :] < SIZE
+    rows, heads = (first + indices // GROUP).to(tl.int64), kv_head * GROUP + indices % GROUP
     query = tl.load(queries + (rows * ROW + heads * SIZE)[:, None] + dims[None, :], live[:, None] & inside, 0.0)
 
     start = tl.load(positions + first)
-    own = start + lanes // GROUP
+    own = start + indices // GROUP
     oldest = tl.maximum(start - WINDOW + 1, 0) if WINDOW else 0
     share = tl.cdiv(start + count - oldest, parts * STEP) * STEP
     low = oldest + part * share
     high = tl.minimum(low + share, start + count)
 
-    peak, mass = tl.full([LANES], _LOWEST, tl.float32), tl.zeros([LANES], tl.float32)
-    total = tl.zeros([LANES, WIDTH], tl.float32)
+    maximum, denominator = tl.full([QUERIES], _MIN_SCORE, tl.float32), tl.zeros([QUERIES], tl.float32)
+    total = tl.zeros([QUERIES, WIDTH], tl.float32)
     for at in range(low, high, STEP):
-        seen = at + tl.arange(0, STEP)
-        written = seen < high  # other slots may hold anything, NaN too, so they are not even loaded
-        # In 64 bits: one layer's pool can have more than 2**31 elements.
-        slots = tl.load(table + seen // _BLOCK, written, 0).to(tl.int64) * _BLOCK + seen % _BLOCK
-        cells = ((slots * KV_HEADS + kv_head) * SIZE)[:, None] + dims[None, :]
-        scores = tl.dot(query, tl.trans(tl.load(keys + cells, written[:, None] & inside, 0.0))) * scale
-        if CAP > 0:
-            scores = CAP * (2 * tl.sigmoid(scores * (2 / CAP)) - 1)
-        visible = written[None, :] & (seen[None, :] <= own[:, None])
+        tokens = at + tl.arange(0, STEP)
+        written = tokens < high  # other slots may hold anything, NaN too, so they are not even loaded
+        # In 64 bits: one layer's cache can have more than 2**31 elements.
+        slots = tl.load(table + tokens // _BLOCK, written, 0).to(tl.int64) * _BLOCK + tokens % _BLOCK
+        offsets = ((slots * KV_HEADS + kv_head) * SIZE)[:, None] + dims[None, :]
+        scores = tl.dot(query, tl.trans(tl.load(keys + offsets, written[:, None] & inside, 0.0))) * scale
+        if SOFT_CAP > 0:
+            scores = SOFT_CAP * (2 * tl.sigmoid(scores * (2 / SOFT_CAP)) - 1)
+        visible = written[None, :] & (tokens[None, :] <= own[:, None])
         if WINDOW:
-            visible &= seen[None, :] > own[:, None] - WINDOW
+            visible &= tokens[None, :] > own[:, None] - WINDOW
         scores = tl.where(visible, scores, -float("inf"))
-        higher = tl.maximum(peak, tl.max(scores, 1))
-        weights, decay = tl.exp(scores - higher[:, None]), tl.exp(peak - higher)
-        value = tl.load(values + cells, written[:, None] & inside, 0.0)
+        new_maximum = tl.maximum(maximum, tl.max(scores, 1))
+        weights, decay = tl.exp(scores - new_maximum[:, None]), tl.exp(maximum - new_maximum)
+        value = tl.load(values + offsets, written[:, None] & inside, 0.0)
         total = tl.dot(weights.to(value.dtype), value, total * decay[:, None])
-        mass, peak = mass * decay + tl.sum(weights, 1), higher
+        denominator, maximum = denominator * decay + tl.sum(weights, 1), new_maximum
 
-    places = (tl.load(partials + rows, live, 0) + part).to(tl.int64) * (KV_HEADS * GROUP) + heads
-    tl.store(sums + places[:, None] * SIZE + dims[None, :], total, live[:, None] & inside)
-    tl.store(scales + places * 2, peak, live)
-    tl.store(scales + places * 2 + 1, mass, live)
+    partial = (tl.load(partials + rows, live, 0) + part).to(tl.int64) * (KV_HEADS * GROUP) + heads
+    tl.store(sums + partial[:, None] * SIZE + dims[None, :], total, live[:, None] & inside)
+    tl.store(scales + partial * 2, maximum, live)
+    tl.store(scales + partial * 2 + 1, denominator, live)
 
 
 @triton.jit
@@ -156,14 +144,14 @@ def _merge_parts(
     row, head, dims = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.arange(0, WIDTH)
     parts = tl.load(partials + row) + tl.arange(0, _PARTS)
     live = parts < tl.load(partials + row + 1)
-    places = parts.to(tl.int64) * HEADS + head
-    peaks = tl.load(scales + places * 2, live, _LOWEST)
-    peak = tl.max(peaks, 0)
-    weights = tl.exp(peaks - peak)
-    mass = tl.sum(weights * tl.load(scales + places * 2 + 1, live, 0.0), 0)
+    partial = parts.to(tl.int64) * HEADS + head
+    maxima = tl.load(scales + partial * 2, live, _MIN_SCORE)
+    maximum = tl.max(maxima, 0)
+    weights = tl.exp(maxima - maximum)
+    denominator = tl.sum(weights * tl.load(scales + partial * 2 + 1, live, 0.0), 0)
     if sinks is not None:
-        mass += tl.exp(tl.load(sinks + head) - peak)
-    totals = tl.load(sums + places[:, None] * SIZE + dims[None, :], live[:, None] & (dims[None, :] < SIZE), 0.0)
-    # A row's mass is at least 1, that of its peak. Padding has none, and comes out as 0.
-    mixed = tl.sum(totals * weights[:, None], 0) / tl.maximum(mass, 0.5)
-    tl.store(out + (row * HEADS + head) * SIZE + dims, mixed.to(out.dtype.element_ty), dims < SIZE)
+        denominator += tl.exp(tl.load(sinks + head) - maximum)
+    totals = tl.load(sums + partial[:, None] * SIZE + dims[None, :], live[:, None] & (dims[None, :] < SIZE), 0.0)
+    # A row's denominator is at least 1, its maximum's term. Padding's is 0, and so is its output.
+    result = tl.sum(totals * weights[:, None], 0) / tl.maximum(denominator, 0.5)
+    tl.store(out + (row * HEADS + head) * SIZE + dims, result.to(out.dtype.element_ty), dims < SIZE)

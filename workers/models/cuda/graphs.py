@@ -1,7 +1,7 @@
 """A forward pass as CUDA graphs, one for each padded number of rows.
 
 A graph replays fixed launches on fixed addresses. So every graph reads its batch from one static array, and the pass
-may depend on nothing that Python knows of the batch. Any mix of spans fits the graph of its number of rows: a draft's
+must not depend on any Python value of the batch. Any mix of spans fits the graph of its number of rows: a draft's
 step, a verification and a short prompt alike.
 """
 
@@ -13,8 +13,8 @@ import torch
 from torch import Tensor
 
 from tandem.workers.models.base import BLOCK_SIZE, Batch
-from tandem.workers.models.cuda.kv_cache import Pool
-from tandem.workers.models.cuda.layout import NO_SLOT, Frame, Layout
+from tandem.workers.models.cuda.kv_cache import KVCache
+from tandem.workers.models.cuda.layout import NO_SLOT, Layout, PaddedShape
 
 # Beyond the last, a pass is bound by arithmetic, and launches keep ahead of it.
 SIZES = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 160, 192, 224, 256, 320, 384, 448, 512)
@@ -23,24 +23,24 @@ Pass = Callable[[Layout], Tensor]
 
 
 class Graphs:
-    """They hold the pool's addresses, so a new pool needs new graphs. Off a GPU, the same padding runs eagerly."""
+    """They hold the KV cache's addresses, so a new cache needs new graphs. Off a GPU, the same padding runs eagerly."""
 
-    def __init__(self, run: Pass, pool: Pool, max_context: int) -> None:
-        self._run, self._pool = run, pool
-        self._frames = [Frame(rows, rows, pool.spare) for rows in SIZES]
+    def __init__(self, run: Pass, kv_cache: KVCache, max_context: int) -> None:
+        self._run, self._kv_cache = run, kv_cache
+        self._shapes = [PaddedShape(rows, rows, kv_cache.extra_items) for rows in SIZES]
         tables = SIZES[-1] * -(-max_context // BLOCK_SIZE)
-        self._array = torch.zeros(self._frames[-1].bounds[-1] + tables, dtype=torch.int32, device=pool.device)
-        self._layouts = [frame.view(self._array) for frame in self._frames]
-        self._recorded = self._record() if pool.device.type == "cuda" else []
+        self._array = torch.zeros(self._shapes[-1].bounds[-1] + tables, dtype=torch.int32, device=kv_cache.device)
+        self._layouts = [shape.view(self._array) for shape in self._shapes]
+        self._recorded = self._record() if kv_cache.device.type == "cuda" else []
 
     def __call__(self, batch: Batch) -> tuple[Tensor, Layout]:
         """The pass's result, padding included. Both values hold only until the next call."""
         index = bisect_left(SIZES, len(batch.token_ids))
         if index == len(SIZES):
-            layout = self._pool.lay_out(batch)
+            layout = self._kv_cache.layout_of(batch)
             return self._run(layout), layout
         # The source is pageable, so CUDA has taken its bytes by the time that the copy returns.
-        array, layout = torch.from_numpy(self._frames[index].fill(batch)), self._layouts[index]
+        array, layout = torch.from_numpy(self._shapes[index].fill(batch)), self._layouts[index]
         self._array[: len(array)].copy_(array, non_blocking=True)
         if not self._recorded:
             return self._run(layout), layout
@@ -50,8 +50,8 @@ class Graphs:
 
     def _record(self) -> list[tuple[torch.cuda.CUDAGraph, Tensor]]:
         """Largest first, so that the others find room in its memory. They share it, since one runs at a time."""
-        gc.collect()  # a dead graph that was collected during a capture would spoil it
-        device, recorded = self._pool.device, []
+        gc.collect()  # freeing an old graph during a capture would invalidate the capture
+        device, recorded = self._kv_cache.device, []
         stream, memory = torch.cuda.Stream(device), torch.cuda.graph_pool_handle()
         stream.wait_stream(torch.cuda.current_stream(device))
         for layout in reversed(self._layouts):

@@ -2,7 +2,7 @@
 
 Attention's work is cut into items. An item is a tile (a few consecutive rows of one span) with one part of the keys
 that the tile sees. Long contexts get more parts, so that a few sequences still keep the whole GPU reading.
-All of that is data: a kernel's launch depends on the `Frame` alone, which is what a CUDA graph needs.
+All of that is data: a kernel's launch depends on the `PaddedShape` alone, which is what a CUDA graph needs.
 """
 
 from dataclasses import dataclass
@@ -35,21 +35,21 @@ class Layout(NamedTuple):
 
 
 @dataclass(frozen=True, slots=True)
-class Frame:
+class PaddedShape:
     """The sizes that a batch is padded to."""
 
     rows: int
     tiles: int
-    spare: int  # items beyond one per tile
+    extra_items: int  # items beyond one per tile
 
     @classmethod
-    def around(cls, batch: Batch, spare: int) -> Self:
-        return cls(len(batch.token_ids), int(_tile_counts(batch).sum()), spare)
+    def of(cls, batch: Batch, extra_items: int) -> Self:
+        return cls(len(batch.token_ids), int(_tile_counts(batch).sum()), extra_items)
 
     @property
     def sizes(self) -> list[int]:
         """Of each view but the tables."""
-        return [*[self.rows] * 4, self.rows + 1, (self.tiles + self.spare) * ITEM_FIELDS]
+        return [*[self.rows] * 4, self.rows + 1, (self.tiles + self.extra_items) * ITEM_FIELDS]
 
     @property
     def bounds(self) -> list[int]:
@@ -68,12 +68,14 @@ class Frame:
         slots = np.full(self.rows, NO_SLOT)
         slots[:rows] = blocks * BLOCK_SIZE + batch.positions % BLOCK_SIZE
 
-        spans, ranks = _spread(_tile_counts(batch))
+        spans, ranks = _expand(_tile_counts(batch))
         firsts = batch.starts[spans] + ranks * TILE
         counts = np.minimum(TILE, batch.starts[spans + 1] - firsts)
         keys = batch.positions[firsts] + counts
-        parts = 1 + np.minimum(np.minimum(self.spare * keys // keys.sum(), (keys - 1) // PART_KEYS), MOST_PARTS - 1)
-        tiles, part = _spread(parts)
+        parts = 1 + np.minimum(
+            np.minimum(self.extra_items * keys // keys.sum(), (keys - 1) // PART_KEYS), MOST_PARTS - 1
+        )
+        tiles, part = _expand(parts)
         items = np.stack([firsts[tiles], counts[tiles], spans[tiles] * tables.shape[1], part, parts[tiles]], 1)
         row_parts = np.zeros(self.rows + 1, np.int64)
         row_parts[1 : rows + 1] = parts.repeat(counts)
@@ -90,7 +92,7 @@ def _tile_counts(batch: Batch) -> NDArray[np.int64]:
     return (np.diff(batch.starts).astype(np.int64) + TILE - 1) // TILE
 
 
-def _spread(counts: NDArray[np.int64]) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+def _expand(counts: NDArray[np.int64]) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
     """For counts [2, 3]: the owners [0, 0, 1, 1, 1] and the ranks [0, 1, 0, 1, 2]."""
     owners = np.arange(len(counts)).repeat(counts)
     return owners, np.arange(len(owners)) - (counts.cumsum() - counts)[owners]

@@ -10,7 +10,7 @@ import torch
 from tandem.workers.checkpoint.weights import Weights
 from tandem.workers.config import EngineConfig
 from tandem.workers.errors import StartupError, quote
-from tandem.workers.models.architectures.llama import Llama
+from tandem.workers.models.architectures import ARCHITECTURES
 from tandem.workers.models.base import Model
 from tandem.workers.models.cuda.memory import needing_memory, spare_bytes
 from tandem.workers.models.support import one_line, refusal
@@ -31,30 +31,30 @@ def open_gpu() -> torch.device:
         cause = "sees no GPU: check the driver with nvidia-smi" if torch.version.cuda else "is built without CUDA"
         raise StartupError(f"device 'cuda' is not available: torch {torch.__version__} {cause}; see docs/gpu.md")
     device = torch.device("cuda", 0)
-    card = torch.cuda.get_device_properties(device)
-    if (card.major, card.minor) < OLDEST_CAPABILITY:
+    gpu = torch.cuda.get_device_properties(device)
+    if (gpu.major, gpu.minor) < OLDEST_CAPABILITY:
         raise StartupError(
-            f"{card.name} has compute capability {card.major}.{card.minor}, and Tandem needs 8.0: use --device cpu"
+            f"{gpu.name} has compute capability {gpu.major}.{gpu.minor}, and Tandem needs 8.0: use --device cpu"
         )
     try:
-        from tandem.workers.models.cuda.rowwise import gate
+        from tandem.workers.models.cuda.rowwise import silu_mul
 
-        gate(torch.zeros((1, 2), device=device)).tolist()
+        silu_mul(torch.zeros((1, 2), device=device)).tolist()
     except Exception as error:  # Triton has no one type for a missing compiler, header, driver or cache folder
         raise StartupError(
-            f"Triton cannot run a kernel on {card.name} ({one_line(error)}): it needs free GPU memory, a C compiler, "
+            f"Triton cannot run a kernel on {gpu.name} ({one_line(error)}): it needs free GPU memory, a C compiler, "
             "Python's headers and a writable TRITON_CACHE_DIR; see docs/gpu.md"
         ) from error
     return device
 
 
 def load_on_gpu(
-    folder: Path, architecture: PreTrainedConfig, weights: Weights, max_context: int, config: EngineConfig
+    folder: Path, model_config: PreTrainedConfig, weights: Weights, max_context: int, config: EngineConfig
 ) -> Model:
     if config.quantize:
         raise StartupError(f"quantize {config.quantize!r} works on CPU only: leave it out, or use --device cpu")
     device = open_gpu()
-    if config.memory_share < 1:  # so that a worker which overruns its share fails itself, and not its neighbour
+    if config.memory_share < 1:  # so that a worker which overruns its share fails itself, and not another worker
         torch.cuda.set_per_process_memory_fraction(config.memory_share, device)
     dtype = torch.float16 if weights.dtype == torch.float16 else torch.bfloat16
     needed, spare = weights.parameters * dtype.itemsize, spare_bytes(device, config.memory_share)
@@ -62,27 +62,29 @@ def load_on_gpu(
     if needed > spare:
         raise StartupError(f"{what} needs {needed / 1e9:.2f} GB of GPU memory and has {spare / 1e9:.2f} GB: {advice}")
     with needing_memory(what, advice):
-        return build(folder, architecture, weights, max_context, device, dtype)
+        return build(folder, model_config, weights, max_context, device, dtype)
 
 
 def build(
     folder: Path,
-    architecture: PreTrainedConfig,
+    model_config: PreTrainedConfig,
     weights: Weights,
     max_context: int,
     device: torch.device,
     dtype: torch.dtype,
 ) -> Model:
     """With CPU as its device, the model runs in Triton's interpreter."""
-    if llama := Llama.read(architecture):
-        from tandem.workers.models.cuda.ops import GpuLlama
+    if family := next((each for each in ARCHITECTURES if each.supports(model_config)), None):
+        from tandem.workers.models.cuda.model import CudaModel
+        from tandem.workers.models.cuda.ops import CudaLoader
 
         try:
-            return GpuLlama(llama, weights, max_context, device, dtype, llama.table_names(weights))
+            loaded = family(model_config, CudaLoader(weights, device, dtype), max_context)
+            return CudaModel(loaded, max_context, device, dtype)
         except ValueError as error:
-            raise refusal(weights.name, architecture, one_line(error)) from None
-    from tandem.workers.models.cuda.backend import GpuBackend
+            raise refusal(weights.name, model_config, one_line(error)) from None
+    from tandem.workers.models.cuda.backend import CudaBackend
     from tandem.workers.models.transformers_model import TransformersModel, load_module
 
-    module = load_module(weights.name, folder, architecture, dtype).to(device)
-    return TransformersModel(weights.name, module, GpuBackend(device, dtype), max_context)
+    module = load_module(weights.name, folder, model_config, dtype).to(device)
+    return TransformersModel(weights.name, module, CudaBackend(device, dtype), max_context)

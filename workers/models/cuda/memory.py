@@ -1,4 +1,4 @@
-"""How much of the GPU is left for the KV pool, found by running the largest step."""
+"""How much of the GPU is left for the KV cache, found by running the largest step."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -21,13 +21,13 @@ def needing_memory(what: str, advice: str) -> Iterator[None]:
 
 
 def spare_bytes(device: torch.device, share: float) -> int:
-    """What this worker may still take. Its share is of the whole card, whatever its neighbours have taken so far."""
+    """What this worker may still take. Its share is of the whole GPU, whatever other workers have taken so far."""
     free, total = torch.cuda.mem_get_info(device)
     return max(0, min(free, int(total * share) - torch.cuda.memory_reserved(device) - CONTEXT_BYTES))
 
 
 def profile_run(model: Model, rows: int, wanted: int) -> Tensor:
-    """Run a pass of this size in the pool's first block. torch's cache keeps what it took, so that counts as used."""
+    """Run a pass of this size in the cache's first block. torch's cache keeps what it took, so that counts as used."""
     spans = []
     for first in range(0, rows, model.max_context):
         count = min(model.max_context, rows - first)

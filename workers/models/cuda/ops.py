@@ -1,127 +1,84 @@
-"""The Llama family on a GPU: four matrix products and six small kernels a layer, replayed from graphs."""
+"""The ops on a GPU: torch's matrix products and our Triton kernels, launched on one batch's layout."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.functional import embedding, linear
 
-from tandem.workers.models.architectures.llama import Llama
-from tandem.workers.models.base import Batch
-from tandem.workers.models.cuda.attention import Heads
-from tandem.workers.models.cuda.graphs import Graphs
-from tandem.workers.models.cuda.kv_cache import Pool
+from tandem.workers.models.cuda import rowwise
+from tandem.workers.models.cuda.kv_cache import KVCache
 from tandem.workers.models.cuda.layout import Layout
-from tandem.workers.models.cuda.rowwise import gate, normalize, rotate_and_store
-from tandem.workers.models.support import check_batch
-
-Linear = tuple[Tensor, Tensor | None]  # weight and bias
-
-
-class Tensors(Protocol):
-    """Weights by their names in a checkpoint. Each is read once."""
-
-    def __contains__(self, key: str) -> bool: ...
-
-    def read(self, key: str, *shape: int) -> Tensor: ...
+from tandem.workers.models.ops import RMSNorm, Tensors, WeightLoader
 
 
 @dataclass(frozen=True, slots=True)
-class Layer:
-    attention_gain: Tensor
-    qkv: Linear
-    head_gains: Tensor | None
-    output: Linear
-    network_gain: Tensor
-    gate_up: Linear
-    down: Linear
+class DenseLinear:
+    """The weight format of 16-bit floats."""
+
+    weight: Tensor  # [outputs, inputs]
+    bias: Tensor | None
+
+    def multiply(self, x: Tensor) -> Tensor:
+        return torch.nn.functional.linear(x, self.weight, self.bias)
+
+    def look_up(self, ids: Tensor) -> Tensor:
+        return torch.nn.functional.embedding(ids, self.weight)
 
 
-class GpuLlama:
-    def __init__(
-        self,
-        llama: Llama,
-        weights: Tensors,
-        max_context: int,
-        device: torch.device,
-        dtype: torch.dtype,
-        tables: tuple[str, str] | None = None,
-    ) -> None:
-        """`tables` names the layers that hold the embedding and the head, if they may not be the usual ones."""
-        self.vocab_size, self.max_context, self.device = llama.vocab_size, max_context, device
-        size = llama.head_size
-        layers = [Heads(llama.heads, llama.kv_heads, size, size**-0.5, window) for window in llama.windows]
-        self._pool = Pool(layers, device, dtype)
-        self.block_bytes = self._pool.block_bytes
-        reader = _Reader(llama, weights, device, dtype)
-        table, head = tables or ("model.embed_tokens", "model.embed_tokens" if llama.tied else "lm_head")
-        tied = table == head
-        self._embedding = reader.join({f"{table}.weight": llama.vocab_size}, llama.width)
-        self._head = self._embedding if tied else reader.join({f"{head}.weight": llama.vocab_size}, llama.width)
-        self._layers = [reader.layer(f"model.layers.{index}") for index in range(llama.layers)]
-        self._gain = reader.join({"model.norm.weight": llama.width})
-        self._turns, self._epsilon = llama.turns(max_context).to(device), llama.epsilon
-        self.weight_bytes = reader.bytes - (0 if tied else self._embedding.nbytes)  # that one pass reads
-        self._graphs: Graphs | None = None
+class Residual(NamedTuple):
+    """A sum that has yet to be added. The next `rms_norm` adds it into `hidden`, in the same kernel."""
 
-    def allocate(self, blocks: int) -> None:
-        self._graphs = None
-        self._pool.allocate(blocks)
-        self._graphs = Graphs(self._run, self._pool, self.max_context)
-
-    def forward(self, batch: Batch) -> Tensor:
-        check_batch(batch, self.vocab_size, self.max_context, self._pool.blocks)
-        assert self._graphs
-        hidden, layout = self._graphs(batch)
-        # The head stays outside the graphs: it takes the wanted rows alone, and its result is the caller's own.
-        return linear(hidden.index_select(0, layout.logit_rows[: len(batch.logit_rows)]), self._head).float()
-
-    def _run(self, layout: Layout) -> Tensor:
-        """Each row's last hidden state, normalised: [rows, width]."""
-        pool, epsilon = self._pool, self._epsilon
-        hidden, update = embedding(layout.token_ids, self._embedding), None
-        for index, layer in enumerate(self._layers):
-            qkv = linear(normalize(hidden, update, layer.attention_gain, epsilon), *layer.qkv)
-            keys, values, heads = pool.keys[index], pool.values[index], pool.layers[index]
-            rotate_and_store(qkv, keys, values, layout, heads, self._turns, layer.head_gains, epsilon)
-            update = linear(pool.attend(index, qkv, layout), *layer.output)
-            inner = gate(linear(normalize(hidden, update, layer.network_gain, epsilon), *layer.gate_up))
-            update = linear(inner, *layer.down)
-        return normalize(hidden, update, self._gain, epsilon)
+    hidden: Tensor
+    update: Tensor | None = None
 
 
-class _Reader:
+class CudaOps:
+    def __init__(self, kv_cache: KVCache, layout: Layout) -> None:
+        self._kv_cache, self._layout = kv_cache, layout
+
+    def embed(self, table: DenseLinear) -> Residual:
+        return Residual(table.look_up(self._layout.token_ids))
+
+    def rms_norm(self, x: Residual, norm: RMSNorm) -> Tensor:
+        return rowwise.add_rms_norm(x.hidden, x.update, norm)
+
+    def linear(self, x: Tensor, weight: DenseLinear, residual: Residual | None = None) -> Tensor | Residual:
+        return weight.multiply(x) if residual is None else Residual(residual.hidden, weight.multiply(x))
+
+    def attention(self, qkv: Tensor, layer: int, cos_sin_cache: Tensor, qk_norm: RMSNorm | None) -> Tensor:
+        cache = self._kv_cache
+        keys, values = cache.keys[layer], cache.values[layer]
+        rowwise.rotate_and_store(qkv, keys, values, self._layout, cache.layers[layer], cos_sin_cache, qk_norm)
+        return cache.attend(layer, qkv, self._layout)
+
+    def silu_mul(self, gate_up: Tensor) -> Tensor:
+        return rowwise.silu_mul(gate_up)
+
+    def logit_rows(self, x: Tensor | Residual) -> Tensor | Residual:
+        return x  # a graph has a fixed number of rows, so they are selected after it
+
+
+class CudaLoader(WeightLoader):
     """Copies each tensor from its file to its final place on the device."""
 
-    def __init__(self, llama: Llama, weights: Tensors, device: torch.device, dtype: torch.dtype) -> None:
-        self.llama, self.weights, self.device, self.dtype = llama, weights, device, dtype
-        self.bytes = 0
+    def __init__(self, tensors: Tensors, device: torch.device, dtype: torch.dtype) -> None:
+        super().__init__(tensors)
+        self.device, self.dtype = device, dtype
 
-    def layer(self, prefix: str) -> Layer:
-        llama, attention, network = self.llama, f"{prefix}.self_attn", f"{prefix}.mlp"
-        mixed, kv = llama.heads * llama.head_size, llama.kv_heads * llama.head_size
-        norms = {f"{attention}.{name}_norm.weight": llama.head_size for name in "qk"}
-        qkv = {f"{attention}.q_proj": mixed, f"{attention}.k_proj": kv, f"{attention}.v_proj": kv}
-        return Layer(
-            attention_gain=self.join({f"{prefix}.input_layernorm.weight": llama.width}),
-            qkv=self.linear(qkv, llama.width),
-            head_gains=self.join(norms) if llama.head_norms else None,
-            output=self.linear({f"{attention}.o_proj": llama.width}, mixed),
-            network_gain=self.join({f"{prefix}.post_attention_layernorm.weight": llama.width}),
-            gate_up=self.linear({f"{network}.{name}_proj": llama.inner for name in ("gate", "up")}, llama.width),
-            down=self.linear({f"{network}.down_proj": llama.width}, llama.inner),
-        )
+    def constant(self, values: Tensor) -> Tensor:
+        return values.float().to(self.device)
 
-    def linear(self, outputs: dict[str, int], inputs: int) -> Linear:
-        biases = {f"{name}.bias": count for name, count in outputs.items()}
-        bias = self.join(biases) if any(name in self.weights for name in biases) else None
-        return self.join({f"{name}.weight": count for name, count in outputs.items()}, inputs), bias
+    def pack(self, weights: Sequence[Tensor], biases: Sequence[Tensor | None], *, gated: bool) -> DenseLinear:
+        if all(bias is None for bias in biases):
+            return DenseLinear(self._join(weights), None)
+        filled = [torch.zeros(len(own)) if bias is None else bias for own, bias in zip(weights, biases, strict=True)]
+        return DenseLinear(self._join(weights), self._join(filled))
 
-    def join(self, lengths: dict[str, int], *rest: int) -> Tensor:
-        """The named tensors, end to end along their first axis."""
-        joined = torch.empty((sum(lengths.values()), *rest), dtype=self.dtype, device=self.device)
-        for name, place in zip(lengths, joined.split(list(lengths.values())), strict=True):
-            place.copy_(self.weights.read(name, *place.shape))
-        self.bytes += joined.nbytes
+    def _join(self, parts: Sequence[Tensor]) -> Tensor:
+        lengths = [len(part) for part in parts]
+        joined = torch.empty((sum(lengths), *parts[0].shape[1:]), dtype=self.dtype, device=self.device)
+        for part, place in zip(parts, joined.split(lengths), strict=True):
+            place.copy_(part)
         return joined

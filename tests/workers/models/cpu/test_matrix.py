@@ -5,18 +5,19 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tandem.workers.models.cpu.arithmetic import Packed
+from tandem.workers.models.cpu.formats.int8 import Int8Format
+from tandem.workers.models.cpu.formats.lines import GROUP
 from tandem.workers.models.cpu.jit.chip import Chip, host
 from tandem.workers.models.cpu.jit.thread_pool import thread_pool_of
-from tandem.workers.models.cpu.kernels.layout import GROUP
 from tandem.workers.models.cpu.matrix import Packer
+from tandem.workers.models.cpu.torch_mode import PackedWeight
 
 DTYPES = [torch.bfloat16, torch.float16, torch.float32]
 SHAPES = {"rows": st.integers(0, 20), "columns": st.integers(1, 150), "depth": st.integers(1, 600)}
 
 
 def pack(weight, chip=None, int8=False):
-    return Packed(weight, Packer(chip or host(), thread_pool_of(2), int8=int8))
+    return PackedWeight(weight, Packer({}, chip or host(), thread_pool_of(2), Int8Format() if int8 else None))
 
 
 def randn(*shape):

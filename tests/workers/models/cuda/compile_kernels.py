@@ -15,13 +15,15 @@ from types import SimpleNamespace
 
 import torch
 import triton
+from transformers import AutoConfig
 from triton.backends.compiler import GPUTarget
 
 from tandem.workers.models.architectures.llama import Llama
 from tandem.workers.models.base import Batch, Span
-from tandem.workers.models.cuda.attention import Heads
-from tandem.workers.models.cuda.kv_cache import Pool
-from tandem.workers.models.cuda.ops import GpuLlama
+from tandem.workers.models.cuda.kv_cache import KVCache
+from tandem.workers.models.cuda.model import CudaModel
+from tandem.workers.models.cuda.ops import CudaLoader
+from tandem.workers.models.ops import AttentionLayer
 from tandem.workers.sampling import cuda_kernels
 from tandem.workers.scheduling.block_pool import blocks_for
 
@@ -41,10 +43,18 @@ def batch_of(*pieces):
 
 
 def llama(width, inner, heads, kv_heads, size, *, norms, window, dtype):
-    shape = Llama(
-        1000, width, inner, 2, heads, kv_heads, size, 1e-5, False, norms, (window,) * 2, torch.ones(size // 2), 1
+    config = AutoConfig.for_model(
+        "qwen3" if norms else "llama",
+        vocab_size=1000,
+        hidden_size=width,
+        intermediate_size=inner,
+        num_hidden_layers=2,
+        num_attention_heads=heads,
+        num_key_value_heads=kv_heads,
+        head_dim=size,
+        **({"use_sliding_window": True, "sliding_window": window, "max_window_layers": 0} if window else {}),
     )
-    model = GpuLlama(shape, NoWeights(), 4096, META, dtype)
+    model = CudaModel(Llama(config, CudaLoader(NoWeights(), META, dtype), 4096), 4096, META, dtype)
     model.allocate(256)
     return model
 
@@ -87,10 +97,10 @@ def main(capability):
         model.forward(batch_of((0, 1)))
     sample(1, 4)
     for size in (256, 512):
-        heads = Heads(8, 4, size, 0.1, 512, 50.0, torch.empty(8, device=META))
-        pool = Pool([heads], META, torch.bfloat16)
-        pool.allocate(1)
-        pool.attend(0, torch.empty(1, 8 * size, dtype=torch.bfloat16, device=META), pool.lay_out(batch_of((0, 1))))
+        layer = AttentionLayer(8, 4, size, 0.1, 512, 50.0, torch.empty(8, device=META))
+        cache = KVCache([layer], META, torch.bfloat16)
+        cache.allocate(1)
+        cache.attend(0, torch.empty(1, 8 * size, dtype=torch.bfloat16, device=META), cache.layout_of(batch_of((0, 1))))
     at_start = len(compiled)
     for pieces in ([(3000, 5)], [(17, 1)] * 33, [(0, 601), (9, 2)]):
         large.forward(batch_of(*pieces))

@@ -10,14 +10,14 @@ pytest.importorskip("triton", reason="Triton has no build for this platform, or 
 KERNELS = {
     "_attend_part",
     "_merge_parts",
-    "_normalize",
+    "_add_rms_norm",
     "_rotate_and_store",
-    "_gate",
+    "_silu_mul",
     "_sum_by_digit",
     "_cut",
     "_noisy_argmax",
 }
-LEAST_SHARED_MEMORY = 99 * 1024  # of one program, on any supported card
+LEAST_SHARED_MEMORY = 99 * 1024  # of one program, on any supported GPU
 
 
 @pytest.fixture(scope="module")

@@ -11,9 +11,9 @@ from tandem.workers.errors import StartupError
 from tandem.workers.limits import MAX_LOGPROBS
 from tandem.workers.models.base import Batch, Span
 from tandem.workers.models.cuda import graphs, rowwise
-from tandem.workers.models.cuda.backend import GpuBackend
+from tandem.workers.models.cuda.backend import CudaBackend
 from tandem.workers.models.cuda.memory import CONTEXT_BYTES
-from tandem.workers.models.cuda.ops import GpuLlama
+from tandem.workers.models.cuda.model import CudaModel
 from tandem.workers.models.transformers_model import TransformersModel
 from tests.workers.harness import drive, make_engine, submit
 from tests.workers.models.cuda.fake_gpu import GPU, FakeGpu
@@ -22,7 +22,7 @@ from tests.workers.models.cuda.models import SHAPE, VOCAB
 pytestmark = pytest.mark.usefixtures("quiet_interpreter")
 
 SAMPLED = {"temperature": 0.7, "top_k": 9, "top_p": 0.9, "min_p": 0.01}
-RULES = {
+PROCESSORS = {
     "logit_bias": {3: 1.0},
     "repetition_penalty": 1.1,
     "frequency_penalty": 0.1,
@@ -42,7 +42,7 @@ def gpu(monkeypatch, tiny_model, tiny_draft):
 
 
 def decoding(engine, *requests):
-    """Take the requests past their prompts. Every token is 1, so every guess is accepted."""
+    """Take the requests past their prompts. Every token is 1, so every proposal is accepted."""
     submitted = [submit(engine, {"prompt": "red fox", "draft_tokens": 0, **fields}) for fields in requests]
     results = {job.id: result for job, result in submitted}
     while not all(result.tokens or result.error for result in results.values()):
@@ -65,14 +65,14 @@ def test_a_step_replays_graphs_and_only_token_ids_and_logprobs_come_back(gpu, ti
     assert (engine.stats().device, engine.stats().device_memory_bytes) == ("cuda (Fake)", gpu.total)
     captures, gpu.replays = gpu.captures, 0
     mixed = [{**fields, "draft_tokens": 3} for fields in ({}, SAMPLED, {**SAMPLED, "seed": 1})]
-    # Each of the draft's steps returns its tokens and their chances. Then all 4 depths are verified in one wave.
+    # Each of the draft's steps returns its tokens and their chances. Then all 4 positions are verified at once.
     assert waits_of_one_step(gpu, engine, *mixed) == ([3, 3] * 3 + [3 * 4], 0)
     assert (gpu.captures, gpu.replays) == (captures, 1 + 3 + 1)
     downloads, uploads = waits_of_one_step(gpu, engine, {"logprobs": 2}, {})
     assert (sorted(downloads), uploads) == ([1, 2, MAX_LOGPROBS, MAX_LOGPROBS], 0)
 
-    for rules in (RULES, {"regex": "abc[a-z]+"}):
-        few, many = (waits_of_one_step(gpu, engine, {}, *[rules] * count) for count in (1, 5))
+    for fields in (PROCESSORS, {"regex": "abc[a-z]+"}):
+        few, many = (waits_of_one_step(gpu, engine, {}, *[fields] * count) for count in (1, 5))
         assert len(few[0]) == len(many[0]) and few[1] >= many[1], "a built-in processor waits once for each row"
         assert max(many[0]) <= 6
 
@@ -83,7 +83,7 @@ def test_a_model_in_its_own_class_runs_on_the_device(gpu):
     for part in module.modules():
         for tensors in (part._parameters, part._buffers):
             tensors |= {name: torch.empty(each.shape, device=GPU) for name, each in tensors.items() if each is not None}
-    model = TransformersModel("tiny", module, GpuBackend(GPU, torch.bfloat16), 64)
+    model = TransformersModel("tiny", module, CudaBackend(GPU, torch.bfloat16), 64)
     model.allocate(2)
     gpu.launches = 0
     logits = model.forward(Batch.pack([Span([1, 2, 3], 0, [0], 2), Span([4], 7, [1], 1)]))
@@ -91,21 +91,21 @@ def test_a_model_in_its_own_class_runs_on_the_device(gpu):
 
 
 def test_the_pool_gets_what_the_largest_step_leaves_of_the_workers_share(gpu, tiny_model, monkeypatch):
-    forward, largest = GpuLlama.forward, []
+    forward, largest = CudaModel.forward, []
 
-    def hungry(self, batch):
+    def reserving(self, batch):
         largest.append(len(batch.logit_rows))
         gpu.reserved = max(gpu.reserved, 10_000 * len(batch.logit_rows))
         return forward(self, batch)
 
-    monkeypatch.setattr(GpuLlama, "forward", hungry)
+    monkeypatch.setattr(CudaModel, "forward", reserving)
     gpu.total = 4 * (CONTEXT_BYTES + 30_000_000)
     engine = make_engine(tiny_model, memory_share=0.25, kv_cache_tokens=None)
     assert (gpu.fraction, engine.scheduler.step_tokens, largest[0]) == (0.25, 1024, 1024 + 4 * 256)
     assert engine.stats().total_blocks == int(0.9 * (30_000_000 - 20_480_000)) // engine.target.block_bytes
 
 
-def starved(*args, **kwargs):
+def out_of_memory(*args, **kwargs):
     raise torch.OutOfMemoryError("CUDA out of memory")
 
 
@@ -118,12 +118,12 @@ def no_compiler(*args):
     [
         (("gpu", "capability", (7, 5)), {}, "capability 7.5.*--device cpu"),
         (("gpu", "free", 1000), {}, "needs 0.00 GB of GPU memory"),
-        (("gpu", "free", 500_000), {}, "KV pool of 4096 tokens.*--kv-cache-tokens"),
+        (("gpu", "free", 500_000), {}, "KV cache of 4096 tokens.*--kv-cache-tokens"),
         (("gpu", "free", 10**9), {"quantize": "int8"}, "'int8' works on CPU only"),
         ((torch.cuda, "is_available", bool), {}, "'cuda' is not available: torch"),
-        ((rowwise, "gate", no_compiler), {}, "Triton cannot run.*C compiler"),
-        ((GpuLlama, "__init__", starved), {}, "too little GPU memory for model"),
-        ((GpuLlama, "forward", starved), {}, "for a step of 2048 rows: lower --step-tokens"),
+        ((rowwise, "silu_mul", no_compiler), {}, "Triton cannot run.*C compiler"),
+        ((CudaModel, "__init__", out_of_memory), {}, "too little GPU memory for model"),
+        ((CudaModel, "forward", out_of_memory), {}, "for a step of 2048 rows: lower --step-tokens"),
     ],
 )
 def test_a_worker_that_cannot_start_says_why_in_one_line(gpu, tiny_model, monkeypatch, fault, settings, message):

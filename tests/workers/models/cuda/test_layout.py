@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tandem.workers.models.base import Batch, Span
-from tandem.workers.models.cuda.layout import ITEM_FIELDS, MOST_PARTS, NO_SLOT, TILE, Frame
+from tandem.workers.models.cuda.layout import ITEM_FIELDS, MOST_PARTS, NO_SLOT, TILE, PaddedShape
 from tandem.workers.scheduling.block_pool import blocks_for
 
 
@@ -15,8 +15,8 @@ from tandem.workers.scheduling.block_pool import blocks_for
 )
 def test_every_row_has_each_of_its_parts_once_and_all_fit_the_frame(pieces, spare, padding):
     batch = Batch.pack([Span([1] * new, past, range(blocks_for(past + new)), 1) for past, new in pieces])
-    tight = Frame.around(batch, spare)
-    frame = Frame(tight.rows + padding, tight.tiles + padding, spare)
+    tight = PaddedShape.of(batch, spare)
+    frame = PaddedShape(tight.rows + padding, tight.tiles + padding, spare)
     layout = frame.view(torch.from_numpy(frame.fill(batch)))
     partials, written = layout.partials.tolist(), []
     for first, count, _, part, parts in layout.items.view(-1, ITEM_FIELDS).tolist():

@@ -7,7 +7,7 @@ pytest.importorskip("triton", reason="Triton has no build for this platform, or 
 from tandem.workers.errors import StartupError
 from tandem.workers.models.base import Batch, Span
 from tandem.workers.models.cuda import graphs
-from tandem.workers.models.cuda.ops import GpuLlama
+from tandem.workers.models.cuda.model import CudaModel
 from tests.workers.models.cuda.models import VOCAB, load, save_random
 
 pytestmark = pytest.mark.usefixtures("quiet_interpreter")
@@ -18,7 +18,7 @@ FUSED = {
     "mistral": {"sliding_window": 3, "num_attention_heads": 4, "num_key_value_heads": 2, "num_hidden_layers": 1},
     "qwen3": {"head_dim": 20, "tie_word_embeddings": True, "num_attention_heads": 3, "num_hidden_layers": 1},
 }
-STOCK = {
+THROUGH_TRANSFORMERS = {
     "gpt2": {"num_key_value_heads": 2, "num_hidden_layers": 1},
     "gemma2": {"head_dim": 16, "sliding_window": 3, "attn_logit_softcapping": 1.0, "query_pre_attn_scalar": 4},
     "gpt_oss": {"head_dim": 16, "num_local_experts": 2, "num_experts_per_tok": 1, "num_hidden_layers": 1},
@@ -27,16 +27,16 @@ A, B = [5, 9, 2, 77, 31, 8], [40, 3, 3]
 
 
 def poison(model):
-    for tensor in (*model._pool.keys, *model._pool.values):
+    for tensor in (*model.kv_cache.keys, *model.kv_cache.values):
         tensor.fill_(torch.nan)
 
 
-@pytest.mark.parametrize("kind", [*FUSED, *STOCK])
+@pytest.mark.parametrize("kind", [*FUSED, *THROUGH_TRANSFORMERS])
 def test_packed_and_paged_logits_are_those_of_transformers(kind, tmp_path):
-    module = save_random(tmp_path, kind, **(FUSED | STOCK)[kind])
+    module = save_random(tmp_path, kind, **(FUSED | THROUGH_TRANSFORMERS)[kind])
     a, b = (module(torch.tensor([tokens])).logits[0] for tokens in (A, B))
     model = load(tmp_path)
-    assert isinstance(model, GpuLlama) == (kind in FUSED)
+    assert isinstance(model, CudaModel) == (kind in FUSED)
     model.allocate(3)
     assert model.forward(Batch.pack([Span([*A[:3], 1], 0, [2], 0)])).shape == (0, VOCAB)  # its last is rolled back
     logits = model.forward(Batch.pack([Span(B, 0, [1], 1), Span(A[3:], 3, [2], 3)]))
@@ -57,7 +57,9 @@ def test_padding_and_what_earlier_batches_left_in_the_static_array_change_nothin
         model = load(tmp_path)
         model.allocate(5)
         poison(model)
-        runs.append(([model.forward(Batch.pack(spans)) for spans in batches], model._pool.keys, model._pool.values))
+        runs.append(
+            ([model.forward(Batch.pack(spans)) for spans in batches], model.kv_cache.keys, model.kv_cache.values)
+        )
     assert all(logits.isfinite().all() for logits in runs[0][0])
     torch.testing.assert_close(*runs, atol=1e-5, rtol=0, equal_nan=True)  # padding wrote to no slot either
 
@@ -70,7 +72,7 @@ def test_a_tied_table_is_held_once_under_whichever_names_it_is_stored(names, tmp
     table = tensors.pop("model.embed_tokens.weight")
     save_file(tensors | {f"{name}.weight": table.clone() for name in names}, file)
     model = load(tmp_path)
-    assert model._head is model._embedding
+    assert model.architecture.lm_head is model.architecture.embed_tokens
     model.allocate(1)
     logits = model.forward(Batch.pack([Span(B, 0, [0], len(B))]))
     torch.testing.assert_close(logits, module(torch.tensor([B])).logits[0], atol=1e-4, rtol=0)
@@ -89,3 +91,13 @@ def test_heads_too_large_for_shared_memory_are_refused_by_name(tmp_path):
     save_random(tmp_path, "llama", head_dim=1024, num_hidden_layers=1)
     with pytest.raises(StartupError, match=r"llama.*size 1024.*at most 512"):
         load(tmp_path)
+
+
+def test_a_bias_of_the_head_is_added(tmp_path):
+    module = save_random(tmp_path, "llama", num_hidden_layers=1)
+    file, bias = tmp_path / "model.safetensors", torch.arange(VOCAB) / 10
+    save_file({key: tensor.clone() for key, tensor in load_file(file).items()} | {"lm_head.bias": bias}, file)
+    model = load(tmp_path)
+    model.allocate(1)
+    logits = model.forward(Batch.pack([Span(B, 0, [0], len(B))]))
+    torch.testing.assert_close(logits, module(torch.tensor([B])).logits[0] + bias, atol=1e-4, rtol=0)

@@ -19,17 +19,17 @@ I8, I16, I32, I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
 F16, F32, POINTER, VOID = ir.HalfType(), ir.FloatType(), ir.PointerType(), ir.VoidType()
 
 
-def _arithmetic(whole: str, real: str = "", *, swap: bool = False) -> Callable[[Value, Value | float], Value]:
+def _arithmetic(integer: str, floating: str = "", *, swap: bool = False) -> Callable[[Value, Value | float], Value]:
     def operator(self: Value, other: Value | float) -> Value:
         left, right = self.pair(other)[:: -1 if swap else 1]
-        return Value(self.f, getattr(self.f.builder, real if self.is_real else whole)(left, right))
+        return Value(self.f, getattr(self.f.builder, floating if self.is_float else integer)(left, right))
 
     return operator
 
 
 def _comparison(symbol: str) -> Callable[[Value, Value | float], Value]:
     def operator(self: Value, other: Value | float) -> Value:
-        compare = self.f.builder.fcmp_ordered if self.is_real else self.f.builder.icmp_signed
+        compare = self.f.builder.fcmp_ordered if self.is_float else self.f.builder.icmp_signed
         return Value(self.f, compare(symbol, *self.pair(other)))
 
     return operator
@@ -42,7 +42,7 @@ class Value:
         self.f, self.raw = f, raw
         self.lanes: int = getattr(raw.type, "count", 0)
         self.element = raw.type.element if self.lanes else raw.type
-        self.is_real = self.element in (F16, F32)
+        self.is_float = self.element in (F16, F32)
 
     __add__ = __radd__ = _arithmetic("add", "fadd")
     __mul__ = __rmul__ = _arithmetic("mul", "fmul")
@@ -66,9 +66,9 @@ class Value:
         if self.lanes == lanes:
             return self
         single = self.f.builder.insert_element(ir.VectorType(self.element, 1)(ir.Undefined), self.raw, I32(0))
-        return Value(self.f, single).pick([0] * lanes)
+        return Value(self.f, single).shuffle([0] * lanes)
 
-    def pick(self, lanes: Sequence[int]) -> Value:
+    def shuffle(self, lanes: Sequence[int]) -> Value:
         order = ir.VectorType(I32, len(lanes))(list(lanes))
         return Value(self.f, self.f.builder.shuffle_vector(self.raw, self.raw, order))
 
@@ -80,7 +80,7 @@ class Value:
         if self.lanes == 1:
             return self.lane(0)
         half = self.lanes // 2
-        return combine(self.pick(range(half)), self.pick(range(half, self.lanes))).fold(combine)
+        return combine(self.shuffle(range(half)), self.shuffle(range(half, self.lanes))).fold(combine)
 
     def where(self, yes: Value, no: Value | float) -> Value:
         return Value(self.f, self.f.builder.select(self.raw, *yes.pair(no)))
@@ -95,7 +95,7 @@ class Value:
     def to(self, element: Any) -> Value:
         """The same number in another type. Integers are signed."""
         builder = self.f.builder
-        if self.is_real:
+        if self.is_float:
             convert = builder.fpext if element == F32 else builder.fptosi
         elif element == F32:
             convert = builder.sitofp
@@ -104,7 +104,7 @@ class Value:
         return Value(self.f, convert(self.raw, vector(element, self.lanes)))
 
     def opaque(self) -> Value:
-        """The same whole number, of which the optimiser knows nothing."""
+        """The same integer, hidden from the optimiser."""
         signature = ir.FunctionType(self.raw.type, [self.raw.type])
         return Value(self.f, self.f.builder.asm(signature, "", "=r,0", [self.raw], side_effect=False))
 

@@ -34,7 +34,7 @@ _loaded: dict[Hashable, tuple[int, Any]] = {}  # an address, and the engine that
 
 @dataclass(frozen=True)
 class Kernel:
-    """A native function of (arguments, unit, thread) that does one unit of a step's work.
+    """A native function of (arguments, unit, thread) that does one unit of a call's work.
 
     `write(f, *variant, **arguments)` emits it. The variant is fixed when it is compiled; the keyword-only parameters
     are read from memory when it runs, except `unit` and `thread`.

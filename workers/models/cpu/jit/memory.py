@@ -1,4 +1,4 @@
-"""Arrays for kernels: aligned, and free of cost until they are touched."""
+"""Arrays for kernels: aligned, and taking no memory until they are written."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ HUGE_PAGE = 2 * 2**20
 
 
 def zeros(count: int, dtype: DTypeLike) -> NDArray[Any]:
-    """A large one asks for huge pages: a stream of weights then seldom stops for the page tables."""
+    """A large one asks for huge pages: a stream of weights then seldom misses the TLB."""
     size = max(count * np.dtype(dtype).itemsize, 1)
     if size < HUGE_PAGE or not hasattr(mmap, "MADV_HUGEPAGE"):
         return np.frombuffer(mmap.mmap(-1, size, mmap.MAP_PRIVATE), dtype, count)

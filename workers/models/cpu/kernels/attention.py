@@ -1,4 +1,4 @@
-"""Attention over the paged pool.
+"""Attention over the paged KV cache.
 
 A page is one block of one key-value head of one layer: keys as [depth, token], so that a vector holds the scores of
 a block's tokens, then values as [token, depth]. A query's scores, their sum and its output are each added up in order
@@ -14,16 +14,16 @@ from tandem.workers.models.base import BLOCK_SIZE
 from tandem.workers.models.cpu.jit.emit import F32, I32, Function, Pointer, Value, Variable, vector
 from tandem.workers.models.cpu.jit.kernel import Float, Floats, Int, Ints, Kernel
 from tandem.workers.models.cpu.jit.memory import round_up
-from tandem.workers.models.cpu.kernels.rowwise import SPAN, exp
+from tandem.workers.models.cpu.kernels.vector_math import VECTOR, exp
 
 TILE_QUERIES = 6  # queries that share one pass over the keys and values
 SCORES_PER_BLOCK = TILE_QUERIES * BLOCK_SIZE
 STREAMS = 4  # blocks that are being fetched at any time, a part of each
-NEGLIGIBLE = -60.0  # a score this far below the best weighs nothing; its products could be slow subnormals
+MIN_SCORE = -60.0  # a score this far below the best gets weight 0; its products could be slow subnormals
 
 
-def page_floats(head_size: int) -> int:
-    return 2 * BLOCK_SIZE * round_up(head_size, SPAN)
+def page_size(head_size: int) -> int:
+    return 2 * BLOCK_SIZE * round_up(head_size, VECTOR)
 
 
 @Kernel
@@ -37,28 +37,28 @@ def rotate(
     heads: Int,
     kv_heads: Int,
     positions: Ints,
-    turns: Floats,
-    gains: Floats,
+    cos_sin_cache: Floats,
+    norm_weight: Floats,
     epsilon: Float,
 ) -> None:
-    """Turn one row's queries and keys by their position, after an RMS norm per head if there are `gains`."""
+    """Rotate one row's queries and keys by their position, after an RMS norm per head if there is a `norm_weight`."""
     half = head_size // 2
-    cos, sin = ((turns + positions[unit] * head_size + offset).load(half) for offset in (0, half))
+    cos, sin = ((cos_sin_cache + positions[unit] * head_size + offset).load(half) for offset in (0, half))
     with f.loop(0, heads + kv_heads) as head:
         place = qkv + unit * width + head * head_size
-        with f.when(gains.is_set()):
+        with f.when(norm_weight.is_set()):
             values, squares = place.load(head_size), Variable(f.value(0, F32))
             with f.loop(0, head_size) as depth:
                 squares.set(f.fma(place[depth], place[depth], squares.get()))
-            gain = (gains + (head < heads).where(f.value(0), head_size)).load(head_size)
-            place.store(values * (1 / (squares.get() / head_size + epsilon).apply("sqrt")) * gain)
+            weight = (norm_weight + (head < heads).where(f.value(0), head_size)).load(head_size)
+            place.store(values * (1 / (squares.get() / head_size + epsilon).apply("sqrt")) * weight)
         low, high = place.load(half), (place + half).load(half)
         place.store(low * cos - high * sin)
         (place + half).store(high * cos + low * sin)
 
 
 @Kernel
-def remember(
+def store_kv(
     f: Function,
     head_size: int,
     *,
@@ -71,15 +71,15 @@ def remember(
     starts: Ints,
     tables: Ints,
     table_width: Int,
-    pool: Floats,
-    block_floats: Int,
-    first_page: Int,
+    cache: Floats,
+    block_size: Int,
+    layer_offset: Int,
 ) -> None:
     """Store the keys and values of one head of one span."""
-    span, head, padded = unit // kv_heads, unit % kv_heads, round_up(head_size, SPAN)
+    span, head, padded = unit // kv_heads, unit % kv_heads, round_up(head_size, VECTOR)
     with f.loop(starts[span], starts[span + 1]) as row:
         block, slot = tables[span * table_width + positions[row] // BLOCK_SIZE], positions[row] % BLOCK_SIZE
-        page = pool + block * block_floats + (first_page + head) * page_floats(head_size)
+        page = cache + block * block_size + layer_offset + head * page_size(head_size)
         key = qkv + row * width + (heads + head) * head_size
         with f.loop(0, head_size) as depth:
             page[depth * BLOCK_SIZE + slot] = key[depth]
@@ -92,16 +92,16 @@ class Context:
 
     pages: Pointer
     half: int  # floats of a page's keys, and of its values
-    block_floats: Value
+    block_size: Value
     table: Pointer
     first: Value
     last: Value
     scores: Pointer  # [block, query, token]
 
     def page(self, block: Value) -> Pointer:
-        return self.pages + self.table[block.min(self.last // BLOCK_SIZE)] * self.block_floats
+        return self.pages + self.table[block.min(self.last // BLOCK_SIZE)] * self.block_size
 
-    def upcoming(self, block: Value, *, values: bool) -> list[Pointer]:
+    def prefetches(self, block: Value, *, values: bool) -> list[Pointer]:
         """The parts of the next few blocks to fetch during this one. The first values come after the last keys."""
         (first, end), parts = self.blocks, []
         for distance in range(1, STREAMS + 1):
@@ -134,33 +134,33 @@ def attend(
     starts: Ints,
     tables: Ints,
     table_width: Int,
-    pool: Floats,
-    block_floats: Int,
-    first_page: Int,
+    cache: Floats,
+    block_size: Int,
+    layer_offset: Int,
     splits: Int,
     scratch: Floats,
     scale: Float,
     window: Int,
-    cap: Float,
+    soft_cap: Float,
     sinks: Floats,
     out: Floats,
     out_width: Int,
 ) -> None:
-    """Every `splits`-th tile of the queries that one span puts to one key-value head."""
-    span, kv_head, sharing = unit // splits // kv_heads, unit // splits % kv_heads, heads // kv_heads
-    padded, total = round_up(head_size, SPAN), (starts[span + 1] - starts[span]) * sharing
-    queries, mixed = (f.stack(F32, TILE_QUERIES * padded) for _ in range(2))
-    norms = f.stack(F32, TILE_QUERIES)
+    """Every `splits`-th tile of the queries of one span for one key-value head."""
+    span, kv_head, group = unit // splits // kv_heads, unit // splits % kv_heads, heads // kv_heads
+    padded, total = round_up(head_size, VECTOR), (starts[span + 1] - starts[span]) * group
+    queries, outputs = (f.stack(F32, TILE_QUERIES * padded) for _ in range(2))
+    totals = f.stack(F32, TILE_QUERIES)
 
     def locate(query: Value) -> tuple[Value, Value]:
-        return starts[span] + query // sharing, kv_head * sharing + query % sharing
+        return starts[span] + query // group, kv_head * group + query % group
 
     with f.loop(unit % splits * TILE_QUERIES, total, splits * TILE_QUERIES) as start:
         count = (total - start).min(TILE_QUERIES)
         context = Context(
-            pages=pool + (first_page + kv_head) * page_floats(head_size),
+            pages=cache + layer_offset + kv_head * page_size(head_size),
             half=BLOCK_SIZE * padded,
-            block_floats=block_floats,
+            block_size=block_size,
             table=tables + span * table_width,
             first=(positions[locate(start)[0]] - window + 1).max(0),
             last=positions[locate(start + count - 1)[0]],
@@ -169,7 +169,7 @@ def attend(
         with f.loop(0, count) as query:
             row, head = locate(start + query)
             (queries + query * padded).store((qkv + row * width + head * head_size).load(head_size))
-            (mixed + query * padded).store(f.floats(0, padded))
+            (outputs + query * padded).store(f.floats(0, padded))
         for size in f.each_case(count, range(1, TILE_QUERIES + 1)):
             _score(f, context, head_size, queries, size)
         with f.loop(0, count) as query:
@@ -177,21 +177,21 @@ def attend(
             sink = Variable(f.value(-math.inf, F32))
             with f.when(sinks.is_set()):
                 sink.set(sinks[head])
-            norms[query] = _weigh(f, context, query, positions[row], window, scale, cap, sink.get())
+            totals[query] = _softmax(f, context, query, positions[row], window, scale, soft_cap, sink.get())
         for size in f.each_case(count, range(1, TILE_QUERIES + 1)):
-            _mix(f, context, padded, mixed, size)
+            _add_values(f, context, padded, outputs, size)
         with f.loop(0, count) as query:
             row, head = locate(start + query)
-            (out + row * out_width + head * head_size).store((mixed + query * padded).load(head_size) / norms[query])
+            (out + row * out_width + head * head_size).store((outputs + query * padded).load(head_size) / totals[query])
 
 
 def _score(f: Function, context: Context, head_size: int, queries: Pointer, count: int) -> None:
-    padded, unroll = round_up(head_size, SPAN), math.gcd(head_size, STREAMS)
+    padded, unroll = round_up(head_size, VECTOR), math.gcd(head_size, STREAMS)
     with f.loop(*context.blocks) as block:
-        keys, upcoming = context.page(block), context.upcoming(block, values=False)
+        keys, prefetches = context.page(block), context.prefetches(block, values=False)
         sums = [Variable(f.floats(0, BLOCK_SIZE)) for _ in range(count)]
         with f.loop(0, head_size, unroll) as start:
-            for part in upcoming:
+            for part in prefetches:
                 (part + start * (BLOCK_SIZE // STREAMS)).prefetch()
             for step in range(unroll):
                 column = (keys + start * BLOCK_SIZE + step * BLOCK_SIZE).load(BLOCK_SIZE)
@@ -201,18 +201,25 @@ def _score(f: Function, context: Context, head_size: int, queries: Pointer, coun
             (context.scores + block * SCORES_PER_BLOCK + query * BLOCK_SIZE).store(total.get())
 
 
-def _weigh(
-    f: Function, context: Context, query: Value, position: Value, window: Value, scale: Value, cap: Value, sink: Value
+def _softmax(
+    f: Function,
+    context: Context,
+    query: Value,
+    position: Value,
+    window: Value,
+    scale: Value,
+    soft_cap: Value,
+    sink: Value,
 ) -> Value:
-    """Turn one query's scores into weights, and return their sum. What a hidden slot holds never counts."""
+    """Turn one query's scores into weights, and return their sum. A masked slot's contents have no effect."""
     scores = context.scores + query * BLOCK_SIZE
     slots = Value(f, vector(I32, BLOCK_SIZE)(list(range(BLOCK_SIZE))))
     best = Variable(sink.splat(BLOCK_SIZE))
     with f.loop(*context.blocks) as block:
         place = scores + block * SCORES_PER_BLOCK
         score = Variable(place.load(BLOCK_SIZE) * scale)
-        with f.when(cap > 0):
-            score.set((1 - 2 / (exp(score.get() * (2 / cap)) + 1)) * cap)  # tanh
+        with f.when(soft_cap > 0):
+            score.set((1 - 2 / (exp(score.get() * (2 / soft_cap)) + 1)) * soft_cap)  # tanh
         age = (position - block * BLOCK_SIZE).to(I32) - slots
         visible = ((age >= 0) & (age < window.to(I32))).where(score.get(), -math.inf)
         place.store(visible)
@@ -220,7 +227,7 @@ def _weigh(
     top, total = best.get().fold(Value.max), Variable(f.floats(0, BLOCK_SIZE))
 
     def weight(score: Value) -> Value:
-        return (score - top < NEGLIGIBLE).where(f.floats(0, score.lanes), exp(score - top))
+        return (score - top < MIN_SCORE).where(f.floats(0, score.lanes), exp(score - top))
 
     with f.loop(*context.blocks) as block:
         place = scores + block * SCORES_PER_BLOCK
@@ -230,22 +237,24 @@ def _weigh(
     return total.get().fold(Value.__add__) + weight(sink)
 
 
-def _mix(f: Function, context: Context, padded: int, mixed: Pointer, count: int) -> None:
+def _add_values(f: Function, context: Context, padded: int, outputs: Pointer, count: int) -> None:
     """Add up the weighted values. It reads only slots that were written: zero times a stale NaN would be NaN."""
-    room = (f.chip.registers - 4) * f.chip.lanes // count
-    span = max(size for size in (SPAN, 2 * SPAN, 4 * SPAN) if size == SPAN or (size <= room and padded % size == 0))
+    capacity = (f.chip.registers - 4) * f.chip.lanes // count
+    step = max(
+        size for size in (VECTOR, 2 * VECTOR, 4 * VECTOR) if size == VECTOR or (size <= capacity and padded % size == 0)
+    )
     with f.loop(*context.blocks) as block:
-        values, upcoming = context.page(block) + context.half, context.upcoming(block, values=True)
+        values, prefetches = context.page(block) + context.half, context.prefetches(block, values=True)
         weights = context.scores + block * SCORES_PER_BLOCK
         first = (context.first - block * BLOCK_SIZE).max(0)
         end = (context.last + 1 - block * BLOCK_SIZE).min(BLOCK_SIZE)
-        with f.loop(0, padded, span) as depth:
-            places = [mixed + depth + query * padded for query in range(count)]
-            sums = [Variable(place.load(span)) for place in places]
+        with f.loop(0, padded, step) as depth:
+            places = [outputs + depth + query * padded for query in range(count)]
+            sums = [Variable(place.load(step)) for place in places]
             with f.loop(first, end) as slot:
-                for part in upcoming:
-                    (part + (depth * BLOCK_SIZE + slot * span) // STREAMS).prefetch()
-                value = (values + slot * padded + depth).load(span)
+                for part in prefetches:
+                    (part + (depth * BLOCK_SIZE + slot * step) // STREAMS).prefetch()
+                value = (values + slot * padded + depth).load(step)
                 for query, total in enumerate(sums):
                     total.set(f.fma(value, (weights + slot)[query * BLOCK_SIZE], total.get()))
             for place, total in zip(places, sums, strict=True):

@@ -5,39 +5,46 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from tandem.workers.models.cpu import matrix
+from tandem.workers.models.cpu.formats import base
+from tandem.workers.models.cpu.formats.floats import FloatFormat
+from tandem.workers.models.cpu.formats.int8 import Int8Format
 from tandem.workers.models.cpu.jit import kernel as jit
-from tandem.workers.models.cpu.jit import thread_pool as team
+from tandem.workers.models.cpu.jit import thread_pool
 from tandem.workers.models.cpu.jit.chip import Chip, host
 from tandem.workers.models.cpu.jit.emit import Function, Value
 from tandem.workers.models.cpu.jit.kernel import Floats, Kernel
 from tandem.workers.models.cpu.jit.program import Program
-from tandem.workers.models.cpu.kernels import attention, linear, rowwise
-from tandem.workers.models.cpu.kernels.layout import Format
+from tandem.workers.models.cpu.kernels import attention, rowwise, vector_math
+from tandem.workers.models.cpu.kernels.inputs import Int16Inputs
+from tandem.workers.models.cpu.kernels.vector_math import FloatType
 
 ELF_MACHINES = {
     Chip.of("x86_64-unknown-linux-gnu", "icelake-server", "+avx2,+fma,+f16c,+avx512bw,+avx512vnni"): 62,
     Chip.of("aarch64-unknown-linux-gnu", "neoverse-n1", "+neon,+dotprod"): 183,
 }
 KERNELS = [
-    (team.lead,),
-    (team.assist,),
+    (thread_pool.run_calls,),
+    (thread_pool.help_forever,),
     (rowwise.gather,),
-    *((kernel, 64) for kernel in (attention.rotate, attention.remember, attention.attend)),
-    *((kernel, Format.FLOAT16) for kernel in (matrix.scatter, matrix.quantize, matrix.look_up, linear.multiply)),
-    *((kernel, Format.INT8) for kernel in (rowwise.arrange, rowwise.normalize, rowwise.gate, linear.multiply)),
-    (linear.multiply, Format.BFLOAT16),
+    *((kernel, 64) for kernel in (attention.rotate, attention.store_kv, attention.attend)),
+    *((kernel, Int16Inputs()) for kernel in (rowwise.copy, rowwise.rms_norm, rowwise.silu_mul)),
+    *((base.pack, form, FloatType.FLOAT16) for form in (FloatFormat(FloatType.FLOAT16), Int8Format())),
+    *(
+        (base.multiply, form)
+        for form in (FloatFormat(FloatType.FLOAT16), FloatFormat(FloatType.BFLOAT16), Int8Format())
+    ),
+    (base.look_up, FloatFormat(FloatType.FLOAT16)),
 ]
 
 
 @Kernel
 def exponentiate(f: Function, *, unit: Value, values: Floats) -> None:
-    values[unit] = rowwise.exp(values[unit])
+    values[unit] = vector_math.exp(values[unit])
 
 
 def exp(values):
     values = np.array(values, np.float32)
-    program = Program(host(), team.thread_pool_of(1))
+    program = Program(host(), thread_pool.thread_pool_of(1))
     program.add(exponentiate, units=len(values), values=values)
     program.run({}, work=0)
     return values
@@ -47,7 +54,7 @@ def exp(values):
 def start(tmp_path, monkeypatch):
     """Run a kernel as a new process would, and say whether it was compiled."""
     compiled, compile_kernel = [], Kernel.compile
-    team.thread_pool_of(1)
+    thread_pool.thread_pool_of(1)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     monkeypatch.setattr(Kernel, "compile", lambda *args: compiled.append(1) or compile_kernel(*args))
 
@@ -82,7 +89,7 @@ def test_a_change_to_any_kernel_source_compiles_again(start, tmp_path, monkeypat
     models = shutil.copytree(Path(jit.__file__).parents[2], tmp_path / "models")
     monkeypatch.setattr(jit, "__file__", str(models / "cpu" / "jit" / "kernel.py"))
     start()
-    with (models / "cpu" / "kernels" / "layout.py").open("a") as file:
+    with (models / "cpu" / "kernels" / "inputs.py").open("a") as file:
         file.write("CHUNK = 128\n")
     assert [start(), start()] == [True, False]
 

@@ -25,7 +25,7 @@ def nap(f: Function, *, unit: Value, thread: Value, threads: Ints) -> None:
 
 @pytest.mark.parametrize("threads", [1, 2, 5])
 @pytest.mark.parametrize("size", [0, 1, 3, 1000])
-def test_each_unit_runs_once_and_sees_all_of_the_step_before(shared_work, threads, size):
+def test_each_unit_runs_once_and_sees_all_of_the_call_before(shared_work, threads, size):
     (a, b, visits), program = np.zeros((3, size), np.int32), Program(host(), thread_pool_of(threads))
     for before, after in [(a, b), (b, a)] * 50:
         program.add(count_up, units="size", before=before, after=after, size="size", visits=visits)

@@ -1,8 +1,8 @@
 """Makes a torch module's arithmetic fast for a few rows, and the same for a row in any batch.
 
-Two things in torch depend on the batch. A matrix product picks its order of additions by its shape, so products go to
+Two things in torch depend on the batch. A matrix product indices its order of additions by its shape, so products go to
 the packed kernel. And a function such as tanh takes a vector routine for most of a tensor but a scalar one, which
-rounds otherwise, for its last few elements, so tensors are padded until there are no last few.
+rounds differently, for its last few elements, so tensors are padded to whole vectors.
 """
 
 from __future__ import annotations
@@ -19,45 +19,28 @@ from transformers.pytorch_utils import Conv1D
 
 from tandem.workers.models.cpu.jit.memory import round_up
 from tandem.workers.models.cpu.jit.program import Program
-from tandem.workers.models.cpu.kernels.rowwise import arrange
+from tandem.workers.models.cpu.kernels.rowwise import copy
 from tandem.workers.models.cpu.matrix import Packer, pad_rows
 
-ROUNDED_FUNCTIONS = frozenset(
-    [
-        "cos",
-        "elu",
-        "erf",
-        "exp",
-        "expm1",
-        "gelu",
-        "log",
-        "log1p",
-        "mish",
-        "pow",
-        "sigmoid",
-        "silu",
-        "sin",
-        "softplus",
-        "tanh",
-    ]
-)
+ROUNDED_FUNCTIONS = {"cos", "erf", "exp", "expm1", "log", "log1p", "pow", "sin", "tanh"}
+ROUNDED_FUNCTIONS |= {"elu", "gelu", "mish", "sigmoid", "silu", "softplus"}
 WHOLE_VECTORS = 64  # elements: a multiple of what any of torch's vector loops takes at once
 
 
-class Packed:
-    """A weight as a function of tensors."""
+class PackedWeight:
+    """A packed matrix that takes and returns torch's tensors."""
 
     def __init__(self, weight: torch.Tensor, packer: Packer) -> None:
         self.columns, self.depth = weight.shape
         if weight.itemsize > 2 and torch.equal(weight.bfloat16(), weight):  # as in a checkpoint of mixed types
             weight = weight.bfloat16()
         self.matrix = packer.pack([weight])
-        self._product, self._lookup = Program(packer.chip, packer.team), Program(packer.chip, packer.team)
+        self._product, self._lookup = Program(packer.chip, packer.threads), Program(packer.chip, packer.threads)
         self._product.add(
-            arrange, self.matrix.form, units="rows", source="source", width=self.matrix.depth, x="x", rows="rows"
+            copy, self.matrix.format.inputs, units="rows", source="source", width=self.matrix.depth, x="x", rows="rows"
         )
         self.matrix.add_product(self._product, x="x", rows="rows", out="out")
-        self.matrix.add_lookup(self._lookup, ids="ids", rows="rows", out="out")
+        self.matrix.add_look_up(self._lookup, ids="ids", rows="rows", out="out")
 
     def multiply(self, inputs: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
         if inputs.shape[-1] != self.depth:
@@ -65,40 +48,42 @@ class Packed:
         rows, source = math.prod(inputs.shape[:-1]), pad_rows(inputs.float(), self.matrix.depth)
         x = torch.empty(rows * self.matrix.input_bytes, dtype=torch.uint8)
         out = torch.empty(*inputs.shape[:-1], self.matrix.width, dtype=torch.float32)
-        blanks = {"rows": rows, "source": source.data_ptr(), "x": x.data_ptr(), "out": out.data_ptr()}
-        self._product.run(blanks, work=rows * self.columns * self.depth)
+        parameters = {"rows": rows, "source": source.data_ptr(), "x": x.data_ptr(), "out": out.data_ptr()}
+        self._product.run(parameters, work=rows * self.columns * self.depth)
         return out[..., : self.columns].contiguous() if bias is None else out[..., : self.columns] + bias
 
     def look_up(self, ids: torch.Tensor) -> torch.Tensor:
-        picks = np.ascontiguousarray(ids.numpy(), np.int32)
-        if picks.view(np.uint32).max(initial=0) >= self.columns:
-            raise IndexError(f"an embedding of {self.columns} rows has no row {picks.view(np.uint32).max()}")
+        indices = np.ascontiguousarray(ids.numpy(), np.int32)
+        if indices.view(np.uint32).max(initial=0) >= self.columns:
+            raise IndexError(f"an embedding of {self.columns} rows has no row {indices.view(np.uint32).max()}")
         out = torch.empty(*ids.shape, self.matrix.depth, dtype=torch.float32)
-        self._lookup.run({"rows": picks.size, "ids": picks.ctypes.data, "out": out.data_ptr()}, work=out.numel())
+        self._lookup.run({"rows": indices.size, "ids": indices.ctypes.data, "out": out.data_ptr()}, work=out.numel())
         return out[..., : self.depth].contiguous()
 
 
-class Arithmetic(TorchFunctionMode):
-    """Takes a module's large weights and leaves the rest as float32. Call the module inside `with` this."""
+class BatchInvariantMode(TorchFunctionMode):
+    """Packs a module's large weights and leaves the rest as float32. Call the module inside `with` this."""
 
     def __init__(self, module: nn.Module, packer: Packer) -> None:
         super().__init__()
         self._packer = packer
-        self._packed: dict[tuple[int, bool], Packed] = {}  # by the weight's id, and whether it is [depth, columns]
+        self._packed: dict[
+            tuple[int, bool], PackedWeight
+        ] = {}  # by the weight's id, and whether it is [depth, columns]
         self._experts: dict[int, list[nn.Parameter]] = {}
         embedding = module.get_input_embeddings()  # type: ignore[operator]
         for part in module.modules():
             if isinstance(part, nn.Linear | Conv1D) or (part is embedding and isinstance(part, nn.Embedding)):
                 self._take(part.weight, transposed=isinstance(part, Conv1D))
-            elif hasattr(part, "is_transposed"):  # the mark of transformers' stacked experts
+            elif hasattr(part, "is_transposed"):  # an attribute of transformers' stacked experts
                 for stack in (p for p in part.parameters(recurse=False) if p.dim() == 3):
                     self._experts[id(stack)] = [nn.Parameter(expert, requires_grad=False) for expert in stack]
                     for expert in self._experts[id(stack)]:
                         self._take(expert, transposed=bool(part.is_transposed))
-                    _hollow(stack)
+                    _free(stack)
         for tensor in (*module.parameters(), *module.buffers()):
             if tensor.is_floating_point() and not all(stride == 0 for stride in tensor.stride() or [1]):
-                tensor.data = tensor.data.to(torch.float32, copy=True)  # a copy lets go of the checkpoint's file
+                tensor.data = tensor.data.to(torch.float32, copy=True)  # a copy releases the checkpoint's file
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
@@ -122,17 +107,17 @@ class Arithmetic(TorchFunctionMode):
 
     def _take(self, weight: torch.Tensor, *, transposed: bool) -> None:
         self._weight(weight, transposed=transposed)
-        _hollow(weight)
+        _free(weight)
 
-    def _weight(self, weight: torch.Tensor, *, transposed: bool) -> Packed:
+    def _weight(self, weight: torch.Tensor, *, transposed: bool) -> PackedWeight:
         """A weight outside the usual layers, such as a router's, is packed at its first use."""
         if (key := (id(weight), transposed)) not in self._packed:
-            self._packed[key] = Packed(weight.data.T if transposed else weight.data, self._packer)
+            self._packed[key] = PackedWeight(weight.data.T if transposed else weight.data, self._packer)
         return self._packed[key]
 
 
-def _hollow(weight: torch.Tensor) -> None:
-    """Keep the shape and free the memory. Code that still reads the values gets NaN, which start-up notices."""
+def _free(weight: torch.Tensor) -> None:
+    """Keep the shape and free the memory. Code that still reads the values gets NaN, which start-up detects."""
     weight.data = torch.full((), math.nan).expand(weight.shape)
 
 

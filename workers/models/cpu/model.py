@@ -1,0 +1,55 @@
+"""An architecture on a CPU, as one native program."""
+
+from __future__ import annotations
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from tandem.workers.models.base import Batch
+from tandem.workers.models.cpu.jit.memory import round_up, zeros
+from tandem.workers.models.cpu.jit.program import Program
+from tandem.workers.models.cpu.kv_cache import KVCache
+from tandem.workers.models.cpu.matrix import Packer
+from tandem.workers.models.cpu.ops import CpuOps
+from tandem.workers.models.ops import Architecture
+from tandem.workers.models.support import check_batch
+
+
+class CpuModel:
+    device = torch.device("cpu")
+
+    def __init__(self, architecture: Architecture, packer: Packer, max_context: int) -> None:
+        self.vocab_size, self.max_context = architecture.vocab_size, max_context
+        self.kv_cache = KVCache(architecture.attention_layers, packer.threads.size)
+        self.block_bytes = self.kv_cache.block_bytes
+        self._program = Program(packer.chip, packer.threads)
+        ops = CpuOps(self._program, self.kv_cache)
+        self._logits = architecture.compute_logits(ops, architecture.forward(ops))
+        del ops.row_bytes[self._logits.buffer]  # each pass gets new logits, which its caller keeps
+        self._row_bytes, self.weight_bytes = ops.row_bytes, ops.weight_bytes
+        self._capacity = 0
+        self._buffers: dict[str, NDArray[np.uint8]] = {}
+        self._addresses: dict[str, int] = {}
+
+    def allocate(self, blocks: int) -> None:
+        self.kv_cache.allocate(blocks)
+
+    def forward(self, batch: Batch) -> torch.Tensor:
+        check_batch(batch, self.vocab_size, self.max_context, self.kv_cache.blocks)
+        rows, wanted = len(batch.token_ids), len(batch.logit_rows)
+        if rows > self._capacity:
+            self._reserve(rows)
+        logits = np.empty((wanted, self._logits.width), np.float32)
+        parameters = self.kv_cache.parameters(batch) | self._addresses
+        parameters[self._logits.buffer] = logits.ctypes.data
+        parameters.update(
+            rows=rows, wanted=wanted, token_ids=batch.token_ids.ctypes.data, logit_rows=batch.logit_rows.ctypes.data
+        )
+        self._program.run(parameters, work=rows * self.weight_bytes // 2)
+        return torch.from_numpy(np.ascontiguousarray(logits[:, : self.vocab_size]))
+
+    def _reserve(self, rows: int) -> None:
+        self._capacity = round_up(rows, 64)
+        self._buffers = {name: zeros(self._capacity * size, np.uint8) for name, size in self._row_bytes.items()}
+        self._addresses = {name: buffer.ctypes.data for name, buffer in self._buffers.items()}

@@ -1,0 +1,114 @@
+"""What an architecture is written in: the ops of a forward pass, and the loader of its weights.
+
+Each device implements both. On a CPU the ops record a native program, so `forward` runs once, at start-up. On a GPU
+they launch kernels, under graph capture or not. An architecture must therefore never look inside an activation.
+"""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol, TypeAlias
+
+import torch
+from torch import Tensor
+
+Activation: TypeAlias = Any  # [rows, size], in the device's own type
+Linear: TypeAlias = Any  # a weight and its bias, in one of the device's weight formats
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class AttentionLayer:
+    """What one attention layer computes, on any device and for any architecture."""
+
+    heads: int
+    kv_heads: int
+    head_size: int
+    scale: float
+    window: int | None = None  # tokens that a query sees, itself included
+    soft_cap: float | None = None  # scores become soft_cap * tanh(score / soft_cap)
+    sinks: Tensor | None = None  # float32 [heads]: a score that takes weight and has no value
+
+
+@dataclass(frozen=True, slots=True)
+class RMSNorm:
+    weight: Tensor
+    epsilon: float
+
+
+class Ops(Protocol):
+    def embed(self, table: Linear) -> Activation:
+        """The table's row for each token of the batch."""
+
+    def rms_norm(self, x: Activation, norm: RMSNorm) -> Activation: ...
+
+    def linear(self, x: Activation, weight: Linear, residual: Activation | None = None) -> Activation:
+        """x @ weight.T + bias + residual. The result replaces `residual`, which must not be used again."""
+
+    def attention(self, qkv: Activation, layer: int, cos_sin_cache: Tensor, qk_norm: RMSNorm | None) -> Activation:
+        """Rotate queries and keys, store keys and values in the KV cache, and attend over it.
+
+        A row of `qkv` is its queries, keys and values. `qk_norm` comes first, with the queries' weights and the keys'.
+        """
+
+    def silu_mul(self, gate_up: Activation) -> Activation:
+        """silu(gate) * up."""
+
+    def logit_rows(self, x: Activation) -> Activation:
+        """Says that from here on only the rows that want logits matter. The device may drop the others."""
+
+
+class Tensors(Protocol):
+    """A checkpoint's tensors by name."""
+
+    def __contains__(self, key: str) -> bool: ...
+
+    def read(self, key: str, *shape: int) -> Tensor: ...
+
+
+class WeightLoader(ABC):
+    """Takes each tensor from a checkpoint to its place on a device."""
+
+    def __init__(self, tensors: Tensors) -> None:
+        self.tensors = tensors
+
+    def linear(self, outputs: Mapping[str, int], inputs: int, *, gated: bool = False) -> Linear:
+        """The named layers as one, with their outputs side by side. `gated` says that `silu_mul` takes the result."""
+        read = self.tensors.read
+        weights = [read(f"{name}.weight", size, inputs) for name, size in outputs.items()]
+        biases = [
+            read(key, size) if (key := f"{name}.bias") in self.tensors else None for name, size in outputs.items()
+        ]
+        return self.pack(weights, biases, gated=gated)
+
+    def embedding_and_head(self, names: tuple[str, str], vocab: int, size: int, *, tied: bool) -> tuple[Linear, Linear]:
+        """A tied pair may be stored under either name or both, and is loaded once."""
+        stored = [name for name in names if f"{name}.weight" in self.tensors]
+        tables = (self.tensors.read(f"{name}.weight", vocab, size) for name in stored)
+        if tied and stored and (len(stored) == 1 or torch.equal(*tables)):
+            return (self.linear({stored[0]: vocab}, size),) * 2
+        return self.linear({names[0]: vocab}, size), self.linear({names[1]: vocab}, size)
+
+    def norm(self, *names: str, size: int, epsilon: float) -> RMSNorm:
+        """The named norms' weights, end to end."""
+        return RMSNorm(self.constant(torch.cat([self.tensors.read(f"{name}.weight", size) for name in names])), epsilon)
+
+    @abstractmethod
+    def constant(self, values: Tensor) -> Tensor:
+        """`values` on the device, as float32."""
+
+    @abstractmethod
+    def pack(self, weights: Sequence[Tensor], biases: Sequence[Tensor | None], *, gated: bool) -> Linear: ...
+
+
+class Architecture(Protocol):
+    """A model family's weights and its forward pass."""
+
+    vocab_size: int
+    attention_layers: list[AttentionLayer]
+
+    def forward(self, ops: Ops) -> Activation:
+        """The last hidden states."""
+
+    def compute_logits(self, ops: Ops, hidden: Activation) -> Activation: ...
