@@ -48,7 +48,7 @@ def step_seconds(engine: SpeculativeEngine, streams: int, k: int, fields: dict[s
 
     def whole_step() -> None:
         if len(step()) < streams:
-            raise RuntimeError(f"the KV pool does not hold {streams} streams")
+            raise RuntimeError(f"the KV cache does not hold {streams} streams")
 
     waiting = {job.id for job in jobs}
     while waiting:
