@@ -69,6 +69,10 @@ def quote(value: object) -> str:
     return _SHORT.repr(value)
 
 
+def one_line(error: Exception) -> str:
+    return " ".join(str(error).split())[:200] or type(error).__name__
+
+
 def explain(error: ValidationError, within: str = "") -> str:
     """The first faults that pydantic found, on one line: the field, the limit and the value."""
     faults = []

@@ -1,7 +1,5 @@
 """`check_processor`: tests that a plugin's results do not change with speculation, batching or failover."""
 
-from __future__ import annotations
-
 import hashlib
 import json
 import tempfile
@@ -9,13 +7,14 @@ import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from pydantic import BaseModel
 from torch import Tensor
 
 from tandem.testing.tiny_model import write_tiny_model
+from tandem.workers.checkpoint.hf_types import PreTrainedTokenizerBase
 from tandem.workers.checkpoint.model_info import ModelInfo
 from tandem.workers.config import EngineConfig
 from tandem.workers.engine import SpeculativeEngine
@@ -28,9 +27,6 @@ from tandem.workers.processors.faults import describe
 from tandem.workers.processors.registry import Registry
 from tandem.workers.protocol import Failed, Finished, Job, Progress
 from tandem.workers.request import Processor, Request
-
-if TYPE_CHECKING:
-    from transformers import PreTrainedTokenizerBase
 
 PROMPTS = ("red fox red fox red fox red", "1, 2, 3, 4, 5,")
 CONTEXT = 1024

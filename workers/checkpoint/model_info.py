@@ -1,19 +1,15 @@
 """What is known of a model without its weights: tokenizer, sizes, end tokens, sampling defaults."""
 
-from __future__ import annotations
-
 import json
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any, Self
 
+from tandem.workers.checkpoint.hf_types import PreTrainedConfig, PreTrainedTokenizerBase
 from tandem.workers.checkpoint.hub import fetch
 from tandem.workers.checkpoint.token_bytes import TokenBytes
-from tandem.workers.errors import StartupError, quote
-
-if TYPE_CHECKING:
-    from transformers import PreTrainedTokenizerBase
+from tandem.workers.errors import StartupError, one_line, quote
 
 SAMPLING_DEFAULTS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length")
@@ -34,7 +30,7 @@ class ModelInfo:
         return TokenBytes(self.tokenizer, self.vocab_size)
 
     @classmethod
-    def load(cls, name: str) -> ModelInfo:
+    def load(cls, name: str) -> Self:
         folder = fetch(name, weights=False)
         from transformers import AutoConfig, AutoTokenizer
 
@@ -43,23 +39,21 @@ class ModelInfo:
             tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
             generation = _read_json(folder / "generation_config.json")
         except Exception as error:  # transformers has no single exception type for a folder that it cannot read
-            cause = " ".join(str(error).split())[:200]
-            raise StartupError(f"model {quote(name)} cannot be read: {cause}") from None
+            raise StartupError(f"model {quote(name)} cannot be read: {one_line(error)}") from None
         if not getattr(tokenizer, "is_fast", False):
             raise StartupError(f"model {quote(name)} needs a tokenizer.json: save its tokenizer with transformers")
-        sizes = (getattr(config, key, None) for key in CONTEXT_KEYS)
         ends = generation.get("eos_token_id", getattr(config, "eos_token_id", None))
         ends = [*(ends if isinstance(ends, list) else [ends]), tokenizer.eos_token_id]
         return cls(
             name=name,
             tokenizer=tokenizer,
             vocab_size=config.vocab_size,
-            max_context=next(filter(None, sizes), FALLBACK_CONTEXT),
+            max_context=context_of(config),
             end_token_ids=tuple(dict.fromkeys(end for end in ends if end is not None and end < config.vocab_size)),
             defaults={key: generation[key] for key in SAMPLING_DEFAULTS if generation.get(key) is not None},
         )
 
-    def check_draft(self, draft: ModelInfo) -> None:
+    def check_draft(self, draft: Self) -> None:
         """Refuse a draft whose ids mean other tokens. Either vocabulary may be the longer one."""
         ours, theirs = ({i: token for token, i in info.tokenizer.get_vocab().items()} for info in (self, draft))
         for token_id in sorted(ours.keys() & theirs.keys()):
@@ -68,6 +62,11 @@ class ModelInfo:
                     f"draft {quote(draft.name)} has another tokenizer than {quote(self.name)} (token {token_id} is "
                     f"{quote(theirs[token_id])}, not {quote(ours[token_id])}): use a draft of its family, or 'ngram'"
                 )
+
+
+def context_of(config: PreTrainedConfig) -> int:
+    sizes = (getattr(config.get_text_config(), key, None) for key in CONTEXT_KEYS)
+    return next(filter(None, sizes), FALLBACK_CONTEXT)
 
 
 def _read_json(path: Path) -> dict[str, Any]:

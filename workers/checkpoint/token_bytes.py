@@ -1,13 +1,10 @@
 """The bytes that each token stands for, for byte-level and SentencePiece tokenizers."""
 
-from __future__ import annotations
-
 import json
 import re
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-if TYPE_CHECKING:
-    from transformers import PreTrainedTokenizerBase
+from tandem.workers.checkpoint.hf_types import PreTrainedTokenizerBase
 
 _PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
 # A byte-level vocabulary writes the other bytes as the characters from U+0100 on, in order.

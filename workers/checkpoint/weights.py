@@ -1,7 +1,5 @@
 """A checkpoint's tensors, read one at a time."""
 
-from __future__ import annotations
-
 import json
 import math
 from pathlib import Path

@@ -1,13 +1,12 @@
 """The one place where a model's device, precision and path are chosen."""
 
-from __future__ import annotations
-
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import torch
 
+from tandem.workers.checkpoint.hf_types import PreTrainedConfig
 from tandem.workers.checkpoint.hub import fetch
+from tandem.workers.checkpoint.model_info import context_of
 from tandem.workers.checkpoint.weights import Weights
 from tandem.workers.config import EngineConfig
 from tandem.workers.errors import StartupError, quote
@@ -15,10 +14,7 @@ from tandem.workers.models.architectures import ARCHITECTURES
 from tandem.workers.models.base import Model
 from tandem.workers.models.cuda.load import load_on_gpu, wants_gpu
 from tandem.workers.models.machine import free_ram, usable_cores
-from tandem.workers.models.support import context_of, read_config
-
-if TYPE_CHECKING:
-    from transformers import PreTrainedConfig
+from tandem.workers.models.support import read_config
 
 INT8_BYTES = 1.04  # of one weight, with its share of a scale
 

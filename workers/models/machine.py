@@ -1,7 +1,5 @@
 """The cores and memory that this process may use. A container's limits count, which the system's totals hide."""
 
-from __future__ import annotations
-
 import math
 import os
 from collections.abc import Iterator

@@ -4,8 +4,6 @@ Each device implements both. On a CPU the ops record a native program, so `forwa
 they launch kernels, under graph capture or not. An architecture must therefore never look inside an activation.
 """
 
-from __future__ import annotations
-
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass

@@ -1,18 +1,13 @@
 """What every path refuses: models that it cannot compute exactly, and batches that reach out of bounds."""
 
-from __future__ import annotations
-
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
-from tandem.workers.checkpoint.model_info import CONTEXT_KEYS, FALLBACK_CONTEXT
-from tandem.workers.errors import StartupError, quote
+from tandem.workers.checkpoint.hf_types import PreTrainedConfig
+from tandem.workers.errors import StartupError, one_line, quote
 from tandem.workers.models.base import BLOCK_SIZE, Batch
-
-if TYPE_CHECKING:
-    from transformers import PreTrainedConfig
 
 ATTENTION_LAYERS = ("full_attention", "sliding_attention")
 LENGTH_DEPENDENT_SCALINGS = ("dynamic", "longrope")
@@ -28,11 +23,6 @@ def read_config(name: str, folder: Path) -> PreTrainedConfig:
     if reason := _unsupported_feature(config):
         raise refusal(name, config, reason)
     return config
-
-
-def context_of(config: PreTrainedConfig) -> int:
-    sizes = (getattr(config.get_text_config(), key, None) for key in CONTEXT_KEYS)
-    return next(filter(None, sizes), FALLBACK_CONTEXT)
 
 
 def check_batch(batch: Batch, vocab_size: int, max_context: int, blocks: int) -> None:
@@ -53,10 +43,6 @@ def check_batch(batch: Batch, vocab_size: int, max_context: int, blocks: int) ->
 
 def refusal(name: str, config: PreTrainedConfig, reason: str) -> StartupError:
     return StartupError(f"model {quote(name)} ({config.model_type}) is not supported: {reason}; see docs/models.md")
-
-
-def one_line(error: Exception) -> str:
-    return " ".join(str(error).split())[:200] or type(error).__name__
 
 
 def _unsupported_feature(config: PreTrainedConfig) -> str | None:

@@ -4,8 +4,6 @@ The batch goes in as one packed row without a mask or a cache. The model's atten
 hands their queries, keys and values to a backend that owns the paged KV cache.
 """
 
-from __future__ import annotations
-
 import copy
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
@@ -17,10 +15,10 @@ from typing import Any, Protocol
 import torch
 from transformers import AttentionInterface, AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
 
-from tandem.workers.errors import StartupError, quote
+from tandem.workers.errors import StartupError, one_line, quote
 from tandem.workers.models.base import Batch, Span
 from tandem.workers.models.ops import AttentionLayer
-from tandem.workers.models.support import check_batch, one_line, refusal
+from tandem.workers.models.support import check_batch, refusal
 
 IMPLEMENTATION = "tandem"
 PROBE_TOKENS = 9

@@ -1,22 +1,18 @@
 """Processors that were written for transformers or vLLM, run with no change to their code."""
 
-from __future__ import annotations
-
 import copy
 import inspect
 import types
 import typing
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any, ClassVar
 
 import torch
 from pydantic import BaseModel, TypeAdapter, create_model
 from torch import Tensor
 
+from tandem.workers.checkpoint.hf_types import PreTrainedTokenizerBase
 from tandem.workers.processors.base import LogitsProcessor, Tokens
-
-if TYPE_CHECKING:
-    from transformers import PreTrainedTokenizerBase
 
 # Arguments of a transformers processor that the engine fills in, and that a client cannot set.
 _FROM_TOKENIZER: dict[str, Callable[[Any], object]] = {

@@ -1,11 +1,9 @@
 """Outlines' own regex and JSON processors. This module needs the `outlines` package, which is optional."""
 
-from __future__ import annotations
-
 import copy
 import json
 from functools import lru_cache
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -15,12 +13,10 @@ from outlines_core.json_schema import build_regex_from_schema
 from pydantic import BaseModel, Field
 from torch import Tensor
 
+from tandem.workers.checkpoint.hf_types import PreTrainedTokenizerBase
 from tandem.workers.checkpoint.token_bytes import TokenBytes
 from tandem.workers.errors import InvalidRequest
 from tandem.workers.processors.base import LogitsProcessor, Tokens
-
-if TYPE_CHECKING:
-    from transformers import PreTrainedTokenizerBase
 
 CACHED_INDEXES = 16
 

@@ -1,7 +1,5 @@
 """One sequence's part in one step: its tokens to compute, and the proposals that follow them."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -20,7 +18,7 @@ class Proposal:
     token: int
     category: Category
     q: Tensor | None = None  # [vocab]: the distribution that it was drawn from, where rejection sampling needs it
-    alternatives: tuple[Proposal, ...] = ()  # free proposals that were not used, best first; kept for their statistics
+    alternatives: tuple["Proposal", ...] = ()  # free proposals that were not used, best first; kept for statistics
 
 
 @dataclass(slots=True, eq=False)

@@ -1,14 +1,8 @@
 """The Llama family: Llama, Mistral, Qwen2 and Qwen3."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
-
+from tandem.workers.checkpoint.hf_types import PreTrainedConfig
 from tandem.workers.models.architectures import rope
 from tandem.workers.models.ops import Activation, AttentionLayer, Ops, WeightLoader
-
-if TYPE_CHECKING:
-    from transformers import PreTrainedConfig
 
 
 class DecoderLayer:

@@ -1,13 +1,8 @@
 """Rotary position embeddings, from a transformers configuration."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
-
 import torch
 
-if TYPE_CHECKING:
-    from transformers import PreTrainedConfig
+from tandem.workers.checkpoint.hf_types import PreTrainedConfig
 
 
 def head_size(config: PreTrainedConfig) -> int:

@@ -1,7 +1,5 @@
 """The CPU's part in running a model through its own class in transformers."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 import torch

@@ -1,7 +1,5 @@
 """The paged KV cache on a CPU, and the kernel calls that write and read it."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from itertools import accumulate
 

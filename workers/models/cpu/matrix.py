@@ -1,7 +1,5 @@
 """A weight matrix in one of the CPU's formats, and the loader that packs a checkpoint's tensors into such."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate

@@ -1,7 +1,5 @@
 """An architecture on a CPU, as one native program."""
 
-from __future__ import annotations
-
 import numpy as np
 import torch
 from numpy.typing import NDArray

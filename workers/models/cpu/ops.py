@@ -1,7 +1,5 @@
 """The ops on a CPU. Each appends kernel calls to one native program, which then runs a whole pass without Python."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import count

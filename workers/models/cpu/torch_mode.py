@@ -5,8 +5,6 @@ the packed kernel. And a function such as tanh takes a vector routine for most o
 rounds differently, for its last few elements, so tensors are padded to whole vectors.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
 from typing import Any

@@ -1,22 +1,17 @@
 """From a checkpoint to a model on this worker's GPU, or to one line that says why not."""
 
-from __future__ import annotations
-
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import torch
 
+from tandem.workers.checkpoint.hf_types import PreTrainedConfig
 from tandem.workers.checkpoint.weights import Weights
 from tandem.workers.config import EngineConfig
-from tandem.workers.errors import StartupError, quote
+from tandem.workers.errors import StartupError, one_line, quote
 from tandem.workers.models.architectures import ARCHITECTURES
 from tandem.workers.models.base import Model
 from tandem.workers.models.cuda.memory import needing_memory, spare_bytes
-from tandem.workers.models.support import one_line, refusal
-
-if TYPE_CHECKING:
-    from transformers import PreTrainedConfig
+from tandem.workers.models.support import refusal
 
 OLDEST_CAPABILITY = (8, 0)  # Ampere: the first with bfloat16, and the oldest that Triton supports
 

@@ -1,13 +1,11 @@
 """The base class of the built-in processors: their order, and in-place operations over many rows."""
 
-from __future__ import annotations
-
 import copy
 from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 from functools import lru_cache
-from typing import TYPE_CHECKING, Any, ClassVar, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import torch
@@ -15,12 +13,10 @@ from numpy.typing import NDArray
 from pydantic import BaseModel, ConfigDict
 from torch import Tensor
 
+from tandem.workers.checkpoint.hf_types import PreTrainedTokenizerBase
 from tandem.workers.checkpoint.model_info import ModelInfo
 from tandem.workers.processors.base import LogitsProcessor, Tokens
 from tandem.workers.processors.vocabulary import Vocabulary, vocabulary_of
-
-if TYPE_CHECKING:
-    from transformers import PreTrainedTokenizerBase
 
 Ids = NDArray[np.int64]
 NO_IDS: Ids = np.empty(0, np.int64)

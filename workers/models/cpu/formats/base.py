@@ -4,8 +4,6 @@ A matrix is cut into panels of `chip.panel` output columns, and each panel's wei
 memory. A product thus reads four streams at once, which keeps more of the memory's banks busy than one does.
 """
 
-from __future__ import annotations
-
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import ClassVar

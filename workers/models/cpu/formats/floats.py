@@ -3,8 +3,6 @@
 An output is the sum, in order, of one chain of multiply-adds for each chunk of depth.
 """
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 from tandem.workers.models.cpu.formats.base import PLANES, Packed

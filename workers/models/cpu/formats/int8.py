@@ -3,8 +3,6 @@
 An output is one chain of multiply-adds over the groups' exact integer sums.
 """
 
-from __future__ import annotations
-
 from tandem.workers.models.cpu.formats.base import PLANES, Packed
 from tandem.workers.models.cpu.formats.lines import GROUP, LineFormat, Tile, load_pair, prefetch_distance
 from tandem.workers.models.cpu.jit.chip import Chip

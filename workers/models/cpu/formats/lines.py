@@ -4,8 +4,6 @@ A line is one depth of one panel (for int8, two depths). The lines, panel after 
 Tiles and threads decide when a term is added, never in what order.
 """
 
-from __future__ import annotations
-
 from abc import abstractmethod
 from dataclasses import dataclass
 
@@ -23,12 +21,12 @@ TILE_ROWS = 6  # rows whose sums fit in registers
 class Lines:
     """A packed matrix from some group of some panel on."""
 
-    form: LineFormat
+    form: "LineFormat"
     first: Pointer  # bytes, in the first plane
     plane: Value  # bytes from one plane to the next
     scales: Pointer  # bytes: after the planes, one line of bfloat16 for each group, if the format has scales
 
-    def skip(self, groups: Value) -> Lines:
+    def skip(self, groups: Value) -> "Lines":
         chip, form = self.first.f.chip, self.form
         return Lines(
             form, self.first + groups * form.group_bytes(chip), self.plane, self.scales + groups * 2 * chip.panel
@@ -95,11 +93,11 @@ class LineFormat(WeightFormat):
                     with f.loop(0, 4, vectors) as first:
                         self.multiply_tile(f, tile, tile_rows, first, vectors)
 
-    def panel(self, matrix: Packed, panel: Value) -> Lines:
+    def panel(self, matrix: Packed, panel: Value) -> "Lines":
         whole = Lines(self, matrix.data, matrix.plane, matrix.data + matrix.plane * PLANES)
         return whole.skip(panel * (matrix.depth // GROUP))
 
-    def column(self, matrix: Packed, column: Value, *, interleaved: bool = False) -> Lines:
+    def column(self, matrix: Packed, column: Value, *, interleaved: bool = False) -> "Lines":
         """The lines of a column's panel, moved along to that column."""
         chip = column.f.chip
         lines, within = self.panel(matrix, column // chip.panel), column % chip.panel

@@ -1,7 +1,5 @@
 """What the kernels need to know of a processor."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from functools import cache
 
@@ -17,7 +15,7 @@ class Chip:
     registers: int  # vector registers
 
     @classmethod
-    def of(cls, triple: str, name: str, features: str) -> Chip:
+    def of(cls, triple: str, name: str, features: str) -> "Chip":
         present = features.split(",")
         if "+avx512bw" in present:
             return cls(triple, name, features, lanes=16, registers=32)

@@ -1,7 +1,5 @@
 """From a kernel's Python to the address of its machine code, through a cache on disk."""
 
-from __future__ import annotations
-
 import hashlib
 import inspect
 import os

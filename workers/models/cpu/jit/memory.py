@@ -1,7 +1,5 @@
 """Arrays for kernels: aligned, and taking no memory until they are written."""
 
-from __future__ import annotations
-
 import mmap
 from contextlib import suppress
 from typing import Any

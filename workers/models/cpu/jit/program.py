@@ -1,7 +1,5 @@
 """A list of kernel calls that runs to its end without Python."""
 
-from __future__ import annotations
-
 from collections.abc import Hashable, Mapping
 from typing import Any
 

@@ -5,8 +5,6 @@ takes units from the front of its own range, then from the back of the others'. 
 unit, so a helper thread that is asleep or descheduled costs only its share of the speed.
 """
 
-from __future__ import annotations
-
 import ctypes
 import os
 import threading

@@ -5,8 +5,6 @@ a block's tokens, then values as [token, depth]. A query's scores, their sum and
 of position, so its bits do not depend on the queries that share its tile.
 """
 
-from __future__ import annotations
-
 import math
 from dataclasses import dataclass
 

@@ -3,8 +3,6 @@
 Depth is the index that a product sums over. Each weight format names the input format that it takes.
 """
 
-from __future__ import annotations
-
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass

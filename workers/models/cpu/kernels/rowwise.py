@@ -1,7 +1,5 @@
 """Kernels whose unit is one row. Most write it to `x` as the input of a matrix product."""
 
-from __future__ import annotations
-
 from tandem.workers.models.cpu.jit.emit import Function, Value, Variable
 from tandem.workers.models.cpu.jit.kernel import Bytes, Float, Floats, Int, Ints, Kernel
 from tandem.workers.models.cpu.kernels.inputs import InputFormat

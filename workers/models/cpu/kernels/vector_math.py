@@ -1,7 +1,5 @@
 """Functions of vectors that give the same bits in every lane."""
 
-from __future__ import annotations
-
 import math
 from enum import Enum
 
