@@ -21,7 +21,7 @@ class SequenceBlocks:
     """
 
     tokens: list[int]  # the prompt, then the output
-    next_row: int  # the first position whose logits are still needed: the last, except in a replay
+    next_row: int  # the first position whose logits are still needed: the last, unless a failover replays plugins
     computed: int = 0  # tokens whose keys and values the target has stored
     draft_computed: int = 0  # the same for the draft
     blocks: list[int] = field(default_factory=list)

@@ -53,7 +53,7 @@ class Planner:
                 self.rates.record(scored.category, scored.token == token)
 
     def chance(self, draft: Draft, proposal: Proposal) -> float:
-        """That the proposal is accepted, if those before it are."""
+        """The probability that the proposal is accepted, if those before it are."""
         own = self._sequence_acceptance(draft.sequence).get(proposal.category.proposer)
         return self.rates[proposal.category] * (own.factor if own else 1.0)
 
@@ -92,7 +92,7 @@ class Planner:
         return profits.index(max(profits))
 
     def _price(self, more: int) -> float:
-        """Of `more` further rows in the target's pass."""
+        """What `more` further rows in the target's pass cost, in tokens."""
         return self._speed * (self.target_cost(self.rows + more) - self.target_cost(self.rows))
 
     def _gain(self, proposer: Proposer, draft: Draft, lag: int, row_price: float) -> float:

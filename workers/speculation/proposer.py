@@ -14,7 +14,7 @@ class Draft:
     """A scheduled sequence while its proposals are being made."""
 
     entry: Scheduled
-    limit: int  # of its draft tokens
+    limit: int  # the most draft tokens that it may get
     fixed: bool  # the request sets `draft_tokens`, so costs are not weighed
     survival: float = 1.0  # the probability that all its proposals so far are accepted
     free: tuple[Proposal, ...] = ()  # those for the next position that cost nothing, best first

@@ -1,7 +1,8 @@
 """Verification: from the target's logits and the proposals to the tokens of the answer.
 
-Without a seed a proposal is tested by rejection sampling. With a seed, or greedily, it is accepted if it equals the
-token that the target draws with the same noise. Either way the answer has exactly the target's distribution.
+Without a seed a proposal is tested by rejection sampling: with p the target's distribution and q the proposer's, it is
+accepted with probability min(1, p/q), or else replaced by a draw from max(0, p - q). With a seed, or greedily, it is
+accepted if the target draws the same token with the same noise. Either way the answer's distribution is exactly p.
 """
 
 from dataclasses import dataclass, field

@@ -1,6 +1,5 @@
 """The HTTP under the OpenAI API: a bounded body, server-sent events, and work that stops when its client leaves."""
 
-import asyncio
 import json
 from collections.abc import AsyncIterator, Callable, Coroutine
 from typing import Any, TypeVar
@@ -11,6 +10,7 @@ from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
 from tandem.cluster.api.openai.errors import NotJson, TooLarge
+from tandem.cluster.tasks import race
 from tandem.workers import limits
 from tandem.workers.errors import quote
 
@@ -35,16 +35,9 @@ async def while_connected(receive: Receive, work: Coroutine[Any, Any, Result]) -
     async def leaves() -> None:
         while (await receive())["type"] != "http.disconnect":
             pass
-
-    working, watching = asyncio.create_task(work), asyncio.create_task(leaves())
-    try:
-        await asyncio.wait([working, watching], return_when=asyncio.FIRST_COMPLETED)
-        if working.done():
-            return working.result()
         raise ClientDisconnect
-    finally:
-        watching.cancel()
-        working.cancel()
+
+    return await race(work, leaves())
 
 
 def large_json(payload: object) -> bytes:

@@ -97,7 +97,7 @@ def some_tokens(count, seed=0):
 
 
 def logits_of(model, tokens):
-    """Every position's logits, from one pass over a fresh pool."""
+    """Every position's logits, from one pass over a fresh KV cache."""
     blocks = -(-len(tokens) // BLOCK_SIZE)
     model.allocate(blocks)
     return model.forward(Batch.pack([Span(tokens, 0, range(blocks), len(tokens))]))

@@ -1,1 +1,1 @@
-"""Models on an NVIDIA GPU: Triton kernels over a paged pool, replayed from CUDA graphs."""
+"""Models on an NVIDIA GPU: Triton kernels over a paged KV cache, replayed from CUDA graphs."""

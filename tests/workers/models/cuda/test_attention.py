@@ -45,8 +45,8 @@ def check(pieces, layer, *, extra_items=3, padding=0, dtype=torch.float32, cache
         spans.append(Span([0] * new, past, blocks, 0))
     batch = Batch.pack(spans)
     tight = PaddedShape.of(batch, extra_items)
-    frame = PaddedShape(tight.rows + padding, tight.tiles + padding, extra_items)
-    layout = frame.view(torch.from_numpy(frame.fill(batch)))
+    padded = PaddedShape(tight.rows + padding, tight.tiles + padding, extra_items)
+    layout = padded.view(torch.from_numpy(padded.fill(batch)))
     rows = torch.nn.functional.pad(torch.cat(queries).flatten(1), (0, 8, 0, padding), value=torch.nan)
     got = attend(rows, *cache, layout, layer, extra_items)
     tolerance = 2e-5 if dtype == torch.float32 else 3e-3

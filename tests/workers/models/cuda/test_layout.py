@@ -16,15 +16,15 @@ from tandem.workers.scheduling.block_pool import blocks_for
 def test_every_row_has_each_of_its_parts_once_and_all_fit_the_frame(pieces, spare, padding):
     batch = Batch.pack([Span([1] * new, past, range(blocks_for(past + new)), 1) for past, new in pieces])
     tight = PaddedShape.of(batch, spare)
-    frame = PaddedShape(tight.rows + padding, tight.tiles + padding, spare)
-    layout = frame.view(torch.from_numpy(frame.fill(batch)))
+    padded = PaddedShape(tight.rows + padding, tight.tiles + padding, spare)
+    layout = padded.view(torch.from_numpy(padded.fill(batch)))
     partials, written = layout.partials.tolist(), []
     for first, count, _, part, parts in layout.items.view(-1, ITEM_FIELDS).tolist():
         assert count <= TILE and parts <= MOST_PARTS
         assert all(partials[row + 1] - partials[row] == parts for row in range(first, first + count))
         written += (partials[row] + part for row in range(first, first + count))
     assert sorted(written) == list(range(partials[-1]))
-    assert partials[-1] <= frame.rows + TILE * spare
+    assert partials[-1] <= padded.rows + TILE * spare
     assert (np.diff(partials) > 0).tolist() == [True] * tight.rows + [False] * padding
     assert layout.slots.tolist() == batch.positions.tolist() + [NO_SLOT] * padding
     assert all(view.storage_offset() % 4 == 0 for view in layout)

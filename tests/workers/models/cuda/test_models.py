@@ -46,8 +46,8 @@ def test_packed_and_paged_logits_are_those_of_transformers(kind, tmp_path):
 def test_padding_and_what_earlier_batches_left_in_the_static_array_change_nothing(tmp_path, monkeypatch):
     save_random(tmp_path, "llama", num_hidden_layers=1)
     batches = [
-        [Span(A, 0, [1], 2), Span(B[:2], 0, [3], 1)],  # fills the frame of 8
-        [Span(A[:5], 6, [1], 5)],  # the same frame, with fewer spans
+        [Span(A, 0, [1], 2), Span(B[:2], 0, [3], 1)],  # fills the padded shape of 8 rows
+        [Span(A[:5], 6, [1], 5)],  # the same padded shape, with fewer spans
         [Span(A * 2, 11, [1, 4], 1), Span(B[2:], 2, [3], 1)],  # across a block's edge
         [Span(B[:1], 23, [1, 4], 1), Span(B[:2], 3, [3], 2)],
     ]

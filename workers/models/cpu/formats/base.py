@@ -1,4 +1,4 @@
-"""What a weight format must provide, and the two kernels that are written over it.
+"""What a weight format must provide, and the three kernels that are written over it.
 
 A matrix is cut into panels of `chip.panel` output columns, and each panel's weights are spread over PLANES regions of
 memory. A product thus reads four streams at once, which keeps more of the memory's banks busy than one does.
