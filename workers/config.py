@@ -20,7 +20,9 @@ class EngineConfig(BaseModel):
     draft: str | None = model_flag(
         None, "A model, ngram or none. Default: ngram, or the default model's draft.", metavar="SOURCE", min_length=1
     )
-    quantize: Literal["int8"] | None = model_flag(None, "Round the target's weights to 8 bits.", metavar="int8")
+    quantize: Literal["int8", "int4"] | None = model_flag(
+        None, "Round the target's weights to fewer bits.", metavar="int8|int4"
+    )
     max_context: int | None = model_flag(None, "Most tokens of prompt and answer. Default: the model's.", ge=2)
     plugins: dict[str, str] = model_flag({}, "A further processor.", "--plugin", metavar="NAME=MODULE:CLASS")
 

@@ -37,6 +37,8 @@ class HandedOver:
         tensor, weight.data = weight.data, weight.new_empty(0)
         return tensor.view(shape)
 
+    read_weight = read
+
 
 def logits_at(module: PreTrainedModel, texts: Sequence[list[int]], places: Sequence[list[int]]) -> Tensor:
     """The logits at each text's places, text after text."""

@@ -7,6 +7,7 @@ from pathlib import Path
 import torch
 from safetensors import SafetensorError, safe_open
 
+from tandem.workers.checkpoint.quantized import Weight
 from tandem.workers.errors import StartupError, quote
 
 FLOAT_BYTES = {"F64": 8, "F32": 4, "F16": 2, "BF16": 2}
@@ -54,6 +55,9 @@ class Weights:
         if not tensor.is_floating_point() or tensor.element_size() < 2:
             raise StartupError(f"model {quote(self.name)} has {key} as {tensor.dtype}: use an unquantized checkpoint")
         return tensor
+
+    def read_weight(self, key: str, outputs: int, inputs: int) -> Weight:
+        return self.read(key, outputs, inputs)
 
 
 def _shards(folder: Path) -> list[Path]:

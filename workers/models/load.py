@@ -16,7 +16,7 @@ from tandem.workers.models.cuda.load import load_on_gpu, wants_gpu
 from tandem.workers.models.machine import free_ram, usable_cores
 from tandem.workers.models.support import read_config
 
-INT8_BYTES = 1.04  # of one weight, with its share of a scale
+ROUNDED_BYTES = {"int8": 1.04, "int4": 0.6}  # of one weight, with its share of a scale
 
 
 def load_model(name: str, config: EngineConfig, *, draft: bool = False) -> Model:
@@ -27,9 +27,9 @@ def load_model(name: str, config: EngineConfig, *, draft: bool = False) -> Model
     max_context = min(context_of(model_config), config.max_context or context_of(model_config))
     if wants_gpu(config):
         return load_on_gpu(folder, model_config, weights, max_context, config)
-    int8 = draft or config.quantize == "int8"
-    _check_memory(name, int(weights.parameters * INT8_BYTES) if int8 else weights.stored_bytes)
-    return _load_on_cpu(folder, model_config, weights, max_context, config.threads or usable_cores(), int8)
+    quantize = "int8" if draft else config.quantize
+    _check_memory(name, int(weights.parameters * ROUNDED_BYTES[quantize]) if quantize else weights.stored_bytes)
+    return _load_on_cpu(folder, model_config, weights, max_context, config.threads or usable_cores(), quantize)
 
 
 def _check_memory(name: str, needed: int) -> None:
@@ -41,16 +41,15 @@ def _check_memory(name: str, needed: int) -> None:
 
 
 def _load_on_cpu(
-    folder: Path, model_config: PreTrainedConfig, weights: Weights, max_context: int, threads: int, int8: bool
+    folder: Path, model_config: PreTrainedConfig, weights: Weights, max_context: int, threads: int, quantize: str | None
 ) -> Model:
-    from tandem.workers.models.cpu.formats.int8 import Int8Format
     from tandem.workers.models.cpu.jit.chip import host
     from tandem.workers.models.cpu.jit.thread_pool import thread_pool_of
-    from tandem.workers.models.cpu.matrix import Packer
     from tandem.workers.models.cpu.model import CpuModel
+    from tandem.workers.models.cpu.packer import INT4, INT8, Packer
 
     torch.set_num_threads(1)  # the kernels use the cores, and torch's idle threads would spin on them
-    packer = Packer(weights, host(), thread_pool_of(threads), Int8Format() if int8 else None)
+    packer = Packer(weights, host(), thread_pool_of(threads), {"int8": INT8, "int4": INT4}.get(quantize or ""))
     if family := next((each for each in ARCHITECTURES if each.supports(model_config)), None):
         return CpuModel(family(model_config, packer, max_context), packer, max_context)
     # Imported late: transformers' modelling code takes seconds.

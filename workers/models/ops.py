@@ -12,6 +12,8 @@ from typing import Any, Protocol, TypeAlias
 import torch
 from torch import Tensor
 
+from tandem.workers.checkpoint.quantized import Weight
+
 Activation: TypeAlias = Any  # [rows, size], in the device's own type
 Linear: TypeAlias = Any  # a weight and its bias, in one of the device's weight formats
 
@@ -64,6 +66,9 @@ class Tensors(Protocol):
 
     def read(self, key: str, *shape: int) -> Tensor: ...
 
+    def read_weight(self, key: str, outputs: int, inputs: int) -> Weight:
+        """A linear layer's weight, which may be quantized."""
+
 
 class WeightLoader(ABC):
     """Takes each tensor from a checkpoint to its place on a device."""
@@ -71,22 +76,25 @@ class WeightLoader(ABC):
     def __init__(self, tensors: Tensors) -> None:
         self.tensors = tensors
 
-    def linear(self, outputs: Mapping[str, int], inputs: int, *, gated: bool = False) -> Linear:
-        """The named layers as one, with their outputs side by side. `gated` says that `silu_mul` takes the result."""
+    def linear(self, outputs: Mapping[str, int], inputs: int, *, gated: bool = False, table: bool = False) -> Linear:
+        """The named layers as one, with their outputs side by side.
+
+        `gated` says that `silu_mul` takes the result, and `table` that it is an embedding or a head.
+        """
         read = self.tensors.read
-        weights = [read(f"{name}.weight", size, inputs) for name, size in outputs.items()]
+        weights = [self.tensors.read_weight(f"{name}.weight", size, inputs) for name, size in outputs.items()]
         biases = [
             read(key, size) if (key := f"{name}.bias") in self.tensors else None for name, size in outputs.items()
         ]
-        return self.pack(weights, biases, gated=gated)
+        return self.pack(weights, biases, gated=gated, table=table)
 
     def embedding_and_head(self, names: tuple[str, str], vocab: int, size: int, *, tied: bool) -> tuple[Linear, Linear]:
         """A tied pair may be stored under either name or both, and is loaded once."""
         stored = [name for name in names if f"{name}.weight" in self.tensors]
-        tables = (self.tensors.read(f"{name}.weight", vocab, size) for name in stored)
-        if tied and stored and (len(stored) == 1 or torch.equal(*tables)):
-            return (self.linear({stored[0]: vocab}, size),) * 2
-        return self.linear({names[0]: vocab}, size), self.linear({names[1]: vocab}, size)
+        tables = (self.tensors.read_weight(f"{name}.weight", vocab, size) for name in stored)
+        if tied and stored and (len(stored) == 1 or _are_equal(*tables)):
+            return (self.linear({stored[0]: vocab}, size, table=True),) * 2
+        return self.linear({names[0]: vocab}, size, table=True), self.linear({names[1]: vocab}, size, table=True)
 
     def norm(self, *names: str, size: int, epsilon: float) -> RMSNorm:
         """The named norms' weights, end to end."""
@@ -97,7 +105,13 @@ class WeightLoader(ABC):
         """`values` on the device, as float32."""
 
     @abstractmethod
-    def pack(self, weights: Sequence[Tensor], biases: Sequence[Tensor | None], *, gated: bool) -> Linear: ...
+    def pack(
+        self, weights: Sequence[Weight], biases: Sequence[Tensor | None], *, gated: bool, table: bool
+    ) -> Linear: ...
+
+
+def _are_equal(a: Weight, b: Weight) -> bool:
+    return isinstance(a, Tensor) and isinstance(b, Tensor) and torch.equal(a, b)
 
 
 class Architecture(Protocol):

@@ -9,11 +9,10 @@ from tandem.workers.checkpoint.weights import Weights
 from tandem.workers.models.architectures.llama import Llama
 from tandem.workers.models.base import BLOCK_SIZE, Batch, Span
 from tandem.workers.models.cpu.backend import CpuBackend
-from tandem.workers.models.cpu.formats.int8 import Int8Format
 from tandem.workers.models.cpu.jit.chip import host
 from tandem.workers.models.cpu.jit.thread_pool import thread_pool_of
-from tandem.workers.models.cpu.matrix import Packer
 from tandem.workers.models.cpu.model import CpuModel
+from tandem.workers.models.cpu.packer import INT8, Packer
 from tandem.workers.models.support import read_config
 from tandem.workers.models.transformers_model import TransformersModel, load_module
 
@@ -85,7 +84,7 @@ def own_logits(folder, tokens):
 def load(folder, path, *, threads=1, int8=False, **chip):
     """A model on the path that is named, whichever load_model would choose."""
     config, weights = read_config("tiny", folder), Weights("tiny", folder)
-    packer = Packer(weights, replace(host(), **chip), thread_pool_of(threads), Int8Format() if int8 else None)
+    packer = Packer(weights, replace(host(), **chip), thread_pool_of(threads), INT8 if int8 else None)
     if path == "fused":
         return CpuModel(Llama(config, packer, CONTEXT), packer, CONTEXT)
     module = load_module("tiny", folder, config, weights.dtype)

@@ -7,7 +7,7 @@ import torch
 from tandem.workers.models.base import Batch
 from tandem.workers.models.cpu.jit.program import Program
 from tandem.workers.models.cpu.kv_cache import KVCache
-from tandem.workers.models.cpu.matrix import Packer
+from tandem.workers.models.cpu.packer import Packer
 from tandem.workers.models.cpu.torch_mode import BatchInvariantMode
 from tandem.workers.models.ops import AttentionLayer
 from tandem.workers.models.transformers_model import Attend

@@ -1,26 +1,18 @@
-"""A weight matrix in one of the CPU's formats, and the loader that packs a checkpoint's tensors into such."""
+"""A linear layer on a CPU: one or more packed matrices, each in its own weight format."""
 
-from collections.abc import Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
-from itertools import accumulate
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
-from torch import Tensor
 
-from tandem.workers.models.cpu.formats.base import PADDING, PLANES, WeightFormat, look_up, multiply, pack
-from tandem.workers.models.cpu.formats.floats import FloatFormat
-from tandem.workers.models.cpu.jit.chip import Chip
-from tandem.workers.models.cpu.jit.memory import Arena, round_up
+from tandem.workers.models.cpu.formats.base import PADDING, WeightFormat, look_up, multiply
+from tandem.workers.models.cpu.jit.memory import round_up
 from tandem.workers.models.cpu.jit.program import Argument, Program
-from tandem.workers.models.cpu.jit.thread_pool import ThreadPool
-from tandem.workers.models.cpu.kernels.inputs import CHUNK
-from tandem.workers.models.cpu.kernels.vector_math import FloatType
-from tandem.workers.models.ops import Tensors, WeightLoader
+from tandem.workers.models.cpu.kernels.inputs import FloatInputs, InputFormat
+from tandem.workers.models.cpu.kernels.rowwise import reorder
 
-PAGE = 4096
-FLOAT_TYPES = {getattr(torch, kind.value): kind for kind in FloatType}
+WriteInputs = Callable[[InputFormat, str], None]  # adds the call that writes a product's input to the named buffer
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,59 +23,53 @@ class Matrix:
     bias: NDArray[np.float32] | None
     width: int  # padded, as is depth
     depth: int
-
-    @property
-    def input_bytes(self) -> int:
-        """Of one row."""
-        return -(-self.depth // CHUNK) * self.format.inputs.chunk_bytes
+    first: int = 0  # of its columns among the layer's outputs
+    input_order: NDArray[np.int32] | None = None  # the input that each depth multiplies
 
     @property
     def arguments(self) -> dict[str, Argument]:
         return {"weights": self.data, "plane": self.plane, "depth": self.depth}
 
-    def add_product(self, program: Program, *, x: str, rows: str, out: str, accumulate: bool = False) -> None:
-        units, residual = self.width // program.chip.panel, out if accumulate else None
-        outputs: dict[str, Argument] = {"bias": self.bias, "residual": residual, "out": out, "width": self.width}
-        program.add(multiply, self.format, units=units, x=x, rows=rows, **outputs, **self.arguments)
+
+class Linear:
+    """The matrices run in order, so each overwrites the padding of the one before."""
+
+    def __init__(self, matrices: list[Matrix]) -> None:
+        self.matrices, self.depth = matrices, matrices[0].depth
+        self.width = round_up(matrices[-1].first + matrices[-1].width, PADDING)
+        self.nbytes = sum(len(matrix.data) for matrix in matrices)
+        self.row_bytes = {"x": max(matrix.format.inputs.row_bytes(self.depth) for matrix in matrices)}  # by buffer
+        if any(matrix.input_order is not None for matrix in matrices):
+            self.row_bytes["unordered x"] = FloatInputs().row_bytes(self.depth)
+
+    def add_product(
+        self, program: Program, write: WriteInputs, *, rows: str, out: str, accumulate: bool = False
+    ) -> None:
+        """The program must be given the buffers of `row_bytes`."""
+        common: dict[str, Argument] = {"x": "x", "rows": rows}
+        written: InputFormat | None = None
+        for matrix in self.matrices:
+            inputs, order = matrix.format.inputs, matrix.input_order
+            if order is not None:
+                write(FloatInputs(), "unordered x")
+                program.add(reorder, inputs, units=rows, source="unordered x", order=order, width=self.depth, **common)
+            elif inputs != written:
+                write(inputs, "x")
+            written = inputs if order is None else None
+            program.add(
+                multiply,
+                matrix.format,
+                units=matrix.width // program.chip.panel,
+                bias=matrix.bias,
+                residual=out if accumulate else None,
+                out=out,
+                width=self.width,
+                first=matrix.first,
+                **common,
+                **matrix.arguments,
+            )
 
     def add_look_up(self, program: Program, *, ids: str, rows: str, out: str) -> None:
-        program.add(look_up, self.format, units=rows, ids=ids, out=out, **self.arguments)
-
-
-class Packer(WeightLoader):
-    """Makes one model's matrices: in `quantize`, or else in the format that holds them exactly."""
-
-    def __init__(self, tensors: Tensors, chip: Chip, threads: ThreadPool, quantize: WeightFormat | None = None) -> None:
-        super().__init__(tensors)
-        self.chip, self.threads, self._quantize = chip, threads, quantize
-        self._arena = Arena()
-
-    def constant(self, values: Tensor) -> Tensor:
-        return values.float()
-
-    def pack(self, weights: Sequence[Tensor], biases: Sequence[Tensor | None] = (), *, gated: bool = False) -> Matrix:
-        """Join [columns, depth] tensors into one matrix. With `gated`, each starts at a multiple of PADDING."""
-        [dtype, *others] = {each.dtype for each in weights}
-        dtype = dtype if dtype in FLOAT_TYPES and not others else torch.float32
-        form = self._quantize or FloatFormat(FLOAT_TYPES[dtype])
-        *starts, end = accumulate((round_up(len(each), PADDING if gated else 1) for each in weights), initial=0)
-        width, depth = round_up(end, PADDING), round_up(weights[0].shape[1], PADDING)
-        in_plane, after = (width // self.chip.panel * size for size in form.panel_bytes(self.chip, depth))
-        plane = round_up(in_plane, PAGE) + PAGE // PLANES  # so that the planes fall on different sets of the cache
-        bias = np.zeros(width, np.float32) if any(each is not None for each in biases) else None
-        matrix = Matrix(form, self._arena.take(PLANES * plane + after), plane, bias, width, depth)
-        for start, weight in zip(starts, weights, strict=True):
-            values, program = pad_rows(weight.detach().to(dtype), depth), Program(self.chip, self.threads)
-            source = {"values": values.data_ptr(), "count": len(weight), "start": start}
-            program.add(pack, form, FLOAT_TYPES[dtype], units=-(-len(weight) // PADDING), **source, **matrix.arguments)
-            program.run({}, work=values.numel())
-        for start, each in zip(starts, biases, strict=False):
-            if bias is not None and each is not None:
-                bias[start : start + len(each)] = each.detach().float().numpy()
-        return matrix
-
-
-def pad_rows(tensor: Tensor, width: int) -> Tensor:
-    """Contiguous, with zeros after each row up to `width`."""
-    missing = width - tensor.shape[-1]
-    return (torch.nn.functional.pad(tensor, (0, missing)) if missing else tensor).contiguous()
+        [matrix] = self.matrices
+        assert matrix.input_order is None
+        program.add(look_up, matrix.format, units=rows, ids=ids, out=out, **matrix.arguments)

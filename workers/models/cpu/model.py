@@ -8,8 +8,8 @@ from tandem.workers.models.base import Batch
 from tandem.workers.models.cpu.jit.memory import round_up, zeros
 from tandem.workers.models.cpu.jit.program import Program
 from tandem.workers.models.cpu.kv_cache import KVCache
-from tandem.workers.models.cpu.matrix import Packer
 from tandem.workers.models.cpu.ops import CpuOps
+from tandem.workers.models.cpu.packer import Packer
 from tandem.workers.models.ops import Architecture
 from tandem.workers.models.support import check_batch
 

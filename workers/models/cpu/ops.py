@@ -1,20 +1,19 @@
 """The ops on a CPU. Each appends kernel calls to one native program, which then runs a whole pass without Python."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import count
 from weakref import WeakValueDictionary
 
 from torch import Tensor
 
-from tandem.workers.models.cpu.formats.base import PADDING
+from tandem.workers.models.cpu.formats.base import PADDING, pad_rows
 from tandem.workers.models.cpu.jit.kernel import Kernel
 from tandem.workers.models.cpu.jit.memory import round_up
 from tandem.workers.models.cpu.jit.program import Argument, Program
 from tandem.workers.models.cpu.kernels import attention, rowwise
 from tandem.workers.models.cpu.kernels.inputs import InputFormat
 from tandem.workers.models.cpu.kv_cache import KVCache
-from tandem.workers.models.cpu.matrix import Matrix, pad_rows
+from tandem.workers.models.cpu.matrix import Linear, WriteInputs
 from tandem.workers.models.ops import RMSNorm
 
 
@@ -32,17 +31,17 @@ class Deferred:
     """An op that only `linear` can take. Its kernel then writes straight into the product's input format."""
 
     count: str
-    write: Callable[[InputFormat], None]
+    write: WriteInputs
 
 
 class CpuOps:
     def __init__(self, program: Program, kv_cache: KVCache) -> None:
-        self.row_bytes = {"x": 0}  # each buffer that the program needs, and its size for one row
+        self.row_bytes: dict[str, int] = {}  # each buffer that the program needs, and its size for one row
         self.weight_bytes = 0  # that one pass reads
         self._program, self._kv_cache = program, kv_cache
         self._live: WeakValueDictionary[str, Rows] = WeakValueDictionary()
 
-    def embed(self, table: Matrix) -> Rows:
+    def embed(self, table: Linear) -> Rows:
         out = self._rows("embed", "rows", table.depth)
         table.add_look_up(self._program, ids="token_ids", rows=out.count, out=out.buffer)
         return out
@@ -51,13 +50,12 @@ class CpuOps:
         weight, size = pad_rows(norm.weight, x.width).numpy(), float(len(norm.weight))
         return self._defer(rowwise.rms_norm, x, x.width, size=size, weight=weight, epsilon=float(norm.epsilon))
 
-    def linear(self, x: Rows | Deferred, weight: Matrix, residual: Rows | None = None) -> Rows:
+    def linear(self, x: Rows | Deferred, weight: Linear, residual: Rows | None = None) -> Rows:
         inputs = x if isinstance(x, Deferred) else self._defer(rowwise.copy, x, x.width)
-        inputs.write(weight.format.inputs)
         out = residual or self._rows("linear", x.count, weight.width)
-        weight.add_product(self._program, x="x", rows=x.count, out=out.buffer, accumulate=residual is not None)
-        self.row_bytes["x"] = max(self.row_bytes["x"], weight.input_bytes)
-        self.weight_bytes += len(weight.data)
+        weight.add_product(self._program, inputs.write, rows=x.count, out=out.buffer, accumulate=residual is not None)
+        self.row_bytes |= {name: max(size, self.row_bytes.get(name, 0)) for name, size in weight.row_bytes.items()}
+        self.weight_bytes += weight.nbytes
         return out
 
     def attention(self, qkv: Rows, layer: int, cos_sin_cache: Tensor, qk_norm: RMSNorm | None) -> Rows:
@@ -93,8 +91,8 @@ class CpuOps:
         return out
 
     def _defer(self, kernel: Kernel, x: Rows, width: int, **arguments: Argument) -> Deferred:
-        def write(inputs: InputFormat) -> None:
-            common: dict[str, Argument] = {"source": x.buffer, "width": width, "x": "x", "rows": x.count}
+        def write(inputs: InputFormat, buffer: str) -> None:
+            common: dict[str, Argument] = {"source": x.buffer, "width": width, "x": buffer, "rows": x.count}
             self._program.add(kernel, inputs, units=x.count, **common, **arguments)
 
         return Deferred(x.count, write)

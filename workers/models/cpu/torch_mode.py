@@ -1,12 +1,13 @@
 """Makes a torch module's arithmetic fast for a few rows, and the same for a row in any batch.
 
-Two things in torch depend on the batch. A matrix product indices its order of additions by its shape, so products go to
+Two things in torch depend on the batch. A matrix product chooses its order of additions by its shape, so products go to
 the packed kernel. And a function such as tanh takes a vector routine for most of a tensor but a scalar one, which
 rounds differently, for its last few elements, so tensors are padded to whole vectors.
 """
 
 import math
 from collections.abc import Callable
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -15,10 +16,13 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 from transformers.pytorch_utils import Conv1D
 
+from tandem.workers.checkpoint.quantized import Weight
+from tandem.workers.models.cpu.formats.base import pad_rows
 from tandem.workers.models.cpu.jit.memory import round_up
 from tandem.workers.models.cpu.jit.program import Program
+from tandem.workers.models.cpu.kernels.inputs import InputFormat
 from tandem.workers.models.cpu.kernels.rowwise import copy
-from tandem.workers.models.cpu.matrix import Packer, pad_rows
+from tandem.workers.models.cpu.packer import Packer
 
 ROUNDED_FUNCTIONS = {"cos", "erf", "exp", "expm1", "log", "log1p", "pow", "sin", "tanh"}
 ROUNDED_FUNCTIONS |= {"elu", "gelu", "mish", "sigmoid", "silu", "softplus"}
@@ -28,26 +32,32 @@ WHOLE_VECTORS = 64  # elements: a multiple of what any of torch's vector loops t
 class PackedWeight:
     """A packed matrix that takes and returns torch's tensors."""
 
-    def __init__(self, weight: torch.Tensor, packer: Packer) -> None:
+    def __init__(self, weight: Weight, packer: Packer, *, table: bool = False) -> None:
         self.columns, self.depth = weight.shape
-        if weight.itemsize > 2 and torch.equal(weight.bfloat16(), weight):  # as in a checkpoint of mixed types
-            weight = weight.bfloat16()
-        self.matrix = packer.pack([weight])
-        self._product, self._lookup = Program(packer.chip, packer.threads), Program(packer.chip, packer.threads)
-        self._product.add(
-            copy, self.matrix.format.inputs, units="rows", source="source", width=self.matrix.depth, x="x", rows="rows"
-        )
-        self.matrix.add_product(self._product, x="x", rows="rows", out="out")
-        self.matrix.add_look_up(self._lookup, ids="ids", rows="rows", out="out")
+        if isinstance(weight, torch.Tensor) and weight.itemsize > 2 and torch.equal(weight.bfloat16(), weight):
+            weight = weight.bfloat16()  # as in a checkpoint of mixed types
+        self.matrix = packer.pack([weight], table=table)
+        self._packer, self._product = packer, Program(packer.chip, packer.threads)
+
+        def write(inputs: InputFormat, x: str) -> None:
+            self._product.add(copy, inputs, units="rows", source="source", width=self.matrix.depth, x=x, rows="rows")
+
+        self.matrix.add_product(self._product, write, rows="rows", out="out")
+
+    @cached_property
+    def _lookup(self) -> Program:
+        program = Program(self._packer.chip, self._packer.threads)
+        self.matrix.add_look_up(program, ids="ids", rows="rows", out="out")
+        return program
 
     def multiply(self, inputs: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
         if inputs.shape[-1] != self.depth:
             raise ValueError(f"a weight of depth {self.depth} met an input of depth {inputs.shape[-1]}")
         rows, source = math.prod(inputs.shape[:-1]), pad_rows(inputs.float(), self.matrix.depth)
-        x = torch.empty(rows * self.matrix.input_bytes, dtype=torch.uint8)
+        buffers = {name: torch.empty(rows * size, dtype=torch.uint8) for name, size in self.matrix.row_bytes.items()}
         out = torch.empty(*inputs.shape[:-1], self.matrix.width, dtype=torch.float32)
-        parameters = {"rows": rows, "source": source.data_ptr(), "x": x.data_ptr(), "out": out.data_ptr()}
-        self._product.run(parameters, work=rows * self.columns * self.depth)
+        parameters = {name: tensor.data_ptr() for name, tensor in (buffers | {"source": source, "out": out}).items()}
+        self._product.run(parameters | {"rows": rows}, work=rows * self.columns * self.depth)
         return out[..., : self.columns].contiguous() if bias is None else out[..., : self.columns] + bias
 
     def look_up(self, ids: torch.Tensor) -> torch.Tensor:
@@ -70,6 +80,8 @@ class BatchInvariantMode(TorchFunctionMode):
         ] = {}  # by the weight's id, and whether it is [depth, columns]
         self._experts: dict[int, list[nn.Parameter]] = {}
         embedding = module.get_input_embeddings()  # type: ignore[operator]
+        tables = [getattr(part, "weight", None) for part in (embedding, module.get_output_embeddings())]  # type: ignore[operator]
+        self._tables = set(map(id, tables))
         for part in module.modules():
             if isinstance(part, nn.Linear | Conv1D) or (part is embedding and isinstance(part, nn.Embedding)):
                 self._take(part.weight, transposed=isinstance(part, Conv1D))
@@ -110,7 +122,8 @@ class BatchInvariantMode(TorchFunctionMode):
     def _weight(self, weight: torch.Tensor, *, transposed: bool) -> PackedWeight:
         """A weight outside the usual layers, such as a router's, is packed at its first use."""
         if (key := (id(weight), transposed)) not in self._packed:
-            self._packed[key] = PackedWeight(weight.data.T if transposed else weight.data, self._packer)
+            values = weight.data.T if transposed else weight.data
+            self._packed[key] = PackedWeight(values, self._packer, table=id(weight) in self._tables)
         return self._packed[key]
 
 

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from tandem.workers.checkpoint.quantized import Weight
 from tandem.workers.models.cuda import rowwise
 from tandem.workers.models.cuda.kv_cache import KVCache
 from tandem.workers.models.cuda.layout import Layout
@@ -70,15 +71,17 @@ class CudaLoader(WeightLoader):
     def constant(self, values: Tensor) -> Tensor:
         return values.float().to(self.device)
 
-    def pack(self, weights: Sequence[Tensor], biases: Sequence[Tensor | None], *, gated: bool) -> DenseLinear:
+    def pack(
+        self, weights: Sequence[Weight], biases: Sequence[Tensor | None], *, gated: bool, table: bool
+    ) -> DenseLinear:
         if all(bias is None for bias in biases):
             return DenseLinear(self._join(weights), None)
         filled = [torch.zeros(len(own)) if bias is None else bias for own, bias in zip(weights, biases, strict=True)]
         return DenseLinear(self._join(weights), self._join(filled))
 
-    def _join(self, parts: Sequence[Tensor]) -> Tensor:
+    def _join(self, parts: Sequence[Weight]) -> Tensor:
         lengths = [len(part) for part in parts]
         joined = torch.empty((sum(lengths), *parts[0].shape[1:]), dtype=self.dtype, device=self.device)
         for part, place in zip(parts, joined.split(lengths), strict=True):
-            place.copy_(part)
+            place.copy_(part if isinstance(part, Tensor) else part.dequantize())
         return joined

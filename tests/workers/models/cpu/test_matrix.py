@@ -5,11 +5,10 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tandem.workers.models.cpu.formats.int8 import Int8Format
 from tandem.workers.models.cpu.formats.lines import GROUP
 from tandem.workers.models.cpu.jit.chip import Chip, host
 from tandem.workers.models.cpu.jit.thread_pool import thread_pool_of
-from tandem.workers.models.cpu.matrix import Packer
+from tandem.workers.models.cpu.packer import INT8, Packer
 from tandem.workers.models.cpu.torch_mode import PackedWeight
 
 DTYPES = [torch.bfloat16, torch.float16, torch.float32]
@@ -17,7 +16,7 @@ SHAPES = {"rows": st.integers(0, 20), "columns": st.integers(1, 150), "depth": s
 
 
 def pack(weight, chip=None, int8=False):
-    return PackedWeight(weight, Packer({}, chip or host(), thread_pool_of(2), Int8Format() if int8 else None))
+    return PackedWeight(weight, Packer({}, chip or host(), thread_pool_of(2), INT8 if int8 else None))
 
 
 def randn(*shape):

@@ -37,6 +37,8 @@ class NoWeights:
     def read(self, key, *shape):
         return torch.empty(shape, device=META)
 
+    read_weight = read
+
 
 def batch_of(*pieces):
     return Batch.pack([Span([0] * new, past, range(blocks_for(past + new)), 1) for past, new in pieces])

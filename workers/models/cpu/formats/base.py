@@ -5,14 +5,17 @@ memory. A product thus reads four streams at once, which keeps more of the memor
 """
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
 
 from tandem.workers.models.cpu.jit.chip import Chip
 from tandem.workers.models.cpu.jit.emit import F32, Function, Pointer, Value, Variable
 from tandem.workers.models.cpu.jit.kernel import Bytes, Floats, Int, Ints, Kernel
 from tandem.workers.models.cpu.kernels.inputs import InputFormat
-from tandem.workers.models.cpu.kernels.vector_math import FloatType
 
 PADDING = 64  # columns and depth are padded with zeros to a multiple of this
 PLANES = 4
@@ -31,7 +34,7 @@ class Packed:
 
 @dataclass(frozen=True)
 class WeightFormat(ABC):
-    """Its methods emit code, and it is a variant of the kernels that call them.
+    """Its methods that take a `Function` emit code, and it is a variant of the kernels that call them.
 
     Whatever the rows, tiles and threads, a format adds the terms of each output in one order.
     """
@@ -43,10 +46,8 @@ class WeightFormat(ABC):
         """What one panel takes in each plane, and after the planes."""
 
     @abstractmethod
-    def store(
-        self, f: Function, matrix: Packed, column: Value, depth: Value, values: Pointer, source: FloatType
-    ) -> None:
-        """Pack PADDING `values` into a column, from `depth` on."""
+    def pack(self, run: Callable[..., None], weight: Any, start: int, depth: int) -> None:
+        """Store the weight's rows as columns from `start` on. `run` calls a kernel, with the matrix's arguments."""
 
     @abstractmethod
     def load(self, f: Function, matrix: Packed, column: Value, out: Pointer) -> None:
@@ -74,8 +75,9 @@ def multiply(
     residual: Floats,
     out: Floats,
     width: Int,
+    first: Int,
 ) -> None:
-    """One panel of out = x @ W.T + bias + residual. `residual` may be `out`; it and `bias` may be null."""
+    """One panel of out[:, first:] = x @ W.T + bias + residual. `residual` may be `out`; it and `bias` may be null."""
     panel = f.chip.panel
     sums = f.stack(F32, BAND_ROWS * panel)
     with f.loop(0, rows, BAND_ROWS) as band:
@@ -84,7 +86,7 @@ def multiply(
             (sums + row * panel).store(f.floats(0, panel))
         form.multiply(f, Packed(weights, plane, depth), unit, x + band * form.inputs.chunk_bytes, rows, height, sums)
         with f.loop(0, height) as row:
-            index = (band + row) * width + unit * panel
+            index = (band + row) * width + first + unit * panel
             total = Variable((sums + row * panel).load(panel))
             for term, offset in ((bias, unit * panel), (residual, index)):
                 with f.when(term.is_set()):
@@ -100,22 +102,7 @@ def look_up(
     form.load(f, Packed(weights, plane, depth), ids[unit], out + unit * depth)
 
 
-@Kernel
-def pack(
-    f: Function,
-    form: WeightFormat,
-    source: FloatType,
-    *,
-    unit: Value,
-    values: Bytes,
-    count: Int,
-    weights: Bytes,
-    plane: Int,
-    depth: Int,
-    start: Int,
-) -> None:
-    """Store PADDING of the `count` rows of `values` as columns, from column `start` on."""
-    with f.loop(0, depth, PADDING) as at, f.loop(unit * PADDING, (unit * PADDING + PADDING).min(count)) as row:
-        group = values + (row * depth + at) * source.size
-        (group + 2 * PADDING * source.size).prefetch()
-        form.store(f, Packed(weights, plane, depth), start + row, at, group, source)
+def pad_rows(tensor: Tensor, width: int) -> Tensor:
+    """Contiguous, with zeros after each row up to `width`."""
+    missing = width - tensor.shape[-1]
+    return (torch.nn.functional.pad(tensor, (0, missing)) if missing else tensor).contiguous()

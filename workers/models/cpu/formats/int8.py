@@ -6,7 +6,8 @@ An output is one chain of multiply-adds over the groups' exact integer sums.
 from tandem.workers.models.cpu.formats.base import PLANES, Packed
 from tandem.workers.models.cpu.formats.lines import GROUP, LineFormat, Tile, load_pair, prefetch_distance
 from tandem.workers.models.cpu.jit.chip import Chip
-from tandem.workers.models.cpu.jit.emit import F32, I8, I16, I32, Function, Pointer, Value, Variable, vector
+from tandem.workers.models.cpu.jit.emit import F32, I8, I16, I32, Function, Pointer, Value, Variable
+from tandem.workers.models.cpu.kernels.dot import add_pairs
 from tandem.workers.models.cpu.kernels.inputs import CHUNK, Int16Inputs
 from tandem.workers.models.cpu.kernels.vector_math import VECTOR, FloatType, max_abs, round_to_int16
 
@@ -61,21 +62,3 @@ class Int8Format(LineFormat):
                 for v, (total, scale) in enumerate(zip(sums[row], scales, strict=True)):
                     out = tile.sums + first * lanes + (row * f.chip.panel + v * lanes)
                     out.store(f.fma(total.get().to(F32) * scale, row_scale, out.load(lanes)))
-
-
-def add_pairs(f: Function, total: Value, a: Value, b: Value) -> Value:
-    """total[i] + a[2i] * b[2i] + a[2i + 1] * b[2i + 1], which must not overflow."""
-    lanes = total.lanes
-    if lanes == 16 and f.chip.has("avx512vnni"):
-        # The saturating form, because LLVM splits the plain one into two instructions to shorten a chain.
-        words = (a.bits_as(I32, lanes), b.bits_as(I32, lanes))
-        return f.call("llvm.x86.avx512.vpdpwssds.512", vector(I32, lanes), total, *words)
-    feature, instruction = {
-        4: ("sse2", "llvm.x86.sse2.pmadd.wd"),
-        8: ("avx2", "llvm.x86.avx2.pmadd.wd"),
-        16: ("avx512bw", "llvm.x86.avx512.pmaddw.d.512"),
-    }[lanes]
-    if f.chip.has(feature):
-        return total + f.call(instruction, vector(I32, lanes), a, b)
-    products = a.to(I32) * b.to(I32)
-    return total + products.shuffle(range(0, a.lanes, 2)) + products.shuffle(range(1, a.lanes, 2))

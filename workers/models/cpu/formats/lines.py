@@ -5,13 +5,17 @@ Tiles and threads decide when a term is added, never in what order.
 """
 
 from abc import abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass
 
-from tandem.workers.models.cpu.formats.base import CACHE_LINE, PADDING, PLANES, Packed, WeightFormat
+from torch import Tensor
+
+from tandem.workers.models.cpu.formats.base import CACHE_LINE, PADDING, PLANES, Packed, WeightFormat, pad_rows
 from tandem.workers.models.cpu.jit.chip import Chip
 from tandem.workers.models.cpu.jit.emit import F32, I32, Function, Pointer, Value, Variable
+from tandem.workers.models.cpu.jit.kernel import Bytes, Int, Kernel
 from tandem.workers.models.cpu.kernels.inputs import CHUNK
-from tandem.workers.models.cpu.kernels.vector_math import FloatType
+from tandem.workers.models.cpu.kernels.vector_math import FLOAT_TYPES, FloatType
 
 GROUP = PADDING  # depths
 TILE_ROWS = 6  # rows whose sums fit in registers
@@ -67,6 +71,18 @@ class LineFormat(WeightFormat):
     def multiply_tile(self, f: Function, tile: Tile, rows: int, first: Value, vectors: int) -> None:
         """Add to the tile's sums for `vectors` of the panel's four, from `first` on."""
 
+    @abstractmethod
+    def store(
+        self, f: Function, matrix: Packed, column: Value, depth: Value, values: Pointer, source: FloatType
+    ) -> None:
+        """Pack a group of `values` into a column, from `depth` on."""
+
+    def pack(self, run: Callable[..., None], weight: Tensor, start: int, depth: int) -> None:
+        values, units = pad_rows(weight.detach(), depth), -(-len(weight) // PADDING)
+        run(
+            pack, self, FLOAT_TYPES[weight.dtype], units=units, values=values.data_ptr(), count=len(weight), start=start
+        )
+
     def group_bytes(self, chip: Chip) -> int:
         """Of one group of one panel, in one plane."""
         return self.group_lines * chip.panel * self.column_bytes
@@ -118,3 +134,24 @@ def load_pair(kind: FloatType, line: Pointer) -> list[Value]:
         words = line.cast(I32).load(lanes)
         return [(words << 16).bits_as(F32), (words & -65536).bits_as(F32)]
     return [kind.load(line + half * lanes * kind.size, lanes) for half in (0, 1)]
+
+
+@Kernel
+def pack(
+    f: Function,
+    form: LineFormat,
+    source: FloatType,
+    *,
+    unit: Value,
+    values: Bytes,
+    count: Int,
+    weights: Bytes,
+    plane: Int,
+    depth: Int,
+    start: Int,
+) -> None:
+    """Store PADDING of the `count` rows of `values` as columns, from column `start` on."""
+    with f.loop(0, depth, PADDING) as at, f.loop(unit * PADDING, (unit * PADDING + PADDING).min(count)) as row:
+        group = values + (row * depth + at) * source.size
+        (group + 2 * PADDING * source.size).prefetch()
+        form.store(f, Packed(weights, plane, depth), start + row, at, group, source)

@@ -28,6 +28,10 @@ class Chip:
         return self.triple.startswith("x86")
 
     @property
+    def register_bits(self) -> int:
+        return 512 if self.has("avx512bw") else 256 if self.has("avx2") else 128
+
+    @property
     def panel(self) -> int:
         """Output columns whose weights are stored side by side."""
         return 4 * self.lanes

@@ -50,6 +50,7 @@ class Value:
     __truediv__, __rtruediv__ = _arithmetic("", "fdiv"), _arithmetic("", "fdiv", swap=True)
     __floordiv__, __rfloordiv__ = _arithmetic("udiv"), _arithmetic("udiv", swap=True)  # of numbers >= 0
     __mod__, __and__, __or__ = _arithmetic("urem"), _arithmetic("and_"), _arithmetic("or_")
+    __xor__, shift_right = _arithmetic("xor"), _arithmetic("lshr")
     __lshift__, __rshift__ = _arithmetic("shl"), _arithmetic("ashr")
     __lt__, __le__, __gt__, __ge__ = _comparison("<"), _comparison("<="), _comparison(">"), _comparison(">=")
     equals = _comparison("==")
@@ -72,8 +73,8 @@ class Value:
         order = ir.VectorType(I32, len(lanes))(list(lanes))
         return Value(self.f, self.f.builder.shuffle_vector(self.raw, self.raw, order))
 
-    def lane(self, index: int) -> Value:
-        return Value(self.f, self.f.builder.extract_element(self.raw, I32(index)))
+    def lane(self, index: Value | int) -> Value:
+        return Value(self.f, self.f.builder.extract_element(self.raw, self.f.value(index).raw))
 
     def fold(self, combine: Callable[[Value, Value], Value]) -> Value:
         """Combine a power of two of lanes into one number, by halves."""
@@ -107,6 +108,14 @@ class Value:
         """The same integer, hidden from the optimiser."""
         signature = ir.FunctionType(self.raw.type, [self.raw.type])
         return Value(self.f, self.f.builder.asm(signature, "", "=r,0", [self.raw], side_effect=False))
+
+    def pinned(self) -> Value:
+        """The same vector, computed by this point of the code. LLVM would else reorder sums, and spill registers."""
+        chip, kind = self.f.chip, self.raw.type
+        if self.lanes * self.element.width > chip.register_bits:
+            return self
+        constraint = "=v,0" if chip.is_x86 else "=w,0"
+        return Value(self.f, self.f.builder.asm(ir.FunctionType(kind, [kind]), "", constraint, [self.raw], True))
 
     def bits_as(self, element: Any, lanes: int | None = None) -> Value:
         return Value(self.f, self.f.builder.bitcast(self.raw, vector(element, self.lanes if lanes is None else lanes)))

@@ -1,14 +1,30 @@
 """Kernels whose unit is one row. Most write it to `x` as the input of a matrix product."""
 
-from tandem.workers.models.cpu.jit.emit import Function, Value, Variable
+from tandem.workers.models.cpu.jit.emit import F32, Function, Value, Variable
 from tandem.workers.models.cpu.jit.kernel import Bytes, Float, Floats, Int, Ints, Kernel
-from tandem.workers.models.cpu.kernels.inputs import InputFormat
+from tandem.workers.models.cpu.kernels.inputs import CHUNK, InputFormat
 from tandem.workers.models.cpu.kernels.vector_math import VECTOR, exp
 
 
 @Kernel
 def copy(f: Function, inputs: InputFormat, *, unit: Value, source: Floats, width: Int, x: Bytes, rows: Int) -> None:
     inputs.write(f, lambda depth: (source + unit * width + depth).load(VECTOR), width, x, rows, unit)
+
+
+@Kernel
+def reorder(
+    f: Function, inputs: InputFormat, *, unit: Value, source: Floats, order: Ints, width: Int, x: Bytes, rows: Int
+) -> None:
+    """Depth i of the result is depth order[i] of `source`, which is laid out as `FloatInputs`."""
+    values = f.stack(F32, VECTOR)
+
+    def gathered(depth: Value) -> Value:
+        with f.loop(0, VECTOR) as lane:
+            index = order[depth + lane]
+            values[lane] = source[(index // CHUNK * rows + unit) * CHUNK + index % CHUNK]
+        return values.load(VECTOR)
+
+    inputs.write(f, gathered, width, x, rows, unit)
 
 
 @Kernel

@@ -3,6 +3,8 @@
 import math
 from enum import Enum
 
+import torch
+
 from tandem.workers.models.cpu.jit.emit import F16, F32, I16, I32, Pointer, Value
 
 VECTOR = 16  # numbers handled at once, whatever the chip, so that sums have one order everywhere
@@ -35,6 +37,16 @@ def max_abs(parts: list[Value]) -> Value:
     return largest.fold(Value.max).bits_as(F32)
 
 
+def to_float16(x: Value) -> Value:
+    """The bits of the nearest finite float16, or of NaN. Integer arithmetic gives the same ones on every chip."""
+    bits = x.bits_as(I32)
+    size = (bits & 0x7FFFFFFF).min(0x477FE000)  # 65504
+    subnormal = (size.bits_as(F32) + 0.5).bits_as(I32) - 0x3F000000
+    normal = (size + (size >> 13 & 1) + (0xFFF - (112 << 23))) >> 13
+    finite = (size < 0x38800000).where(subnormal, normal) | (bits >> 16 & 0x8000)
+    return ((bits & 0x7FFFFFFF) <= 0x7F800000).where(finite, 0x7E00).to(I16)
+
+
 class FloatType(Enum):
     """A stored floating-point type. The values are torch's names."""
 
@@ -56,3 +68,6 @@ class FloatType(Enum):
         if self is FloatType.BFLOAT16:
             return (bits << 16).bits_as(F32)
         return ((bits << 13) & ~0x70000000).bits_as(F32) * 2.0**112  # move the fields, then correct the exponent's bias
+
+
+FLOAT_TYPES = {getattr(torch, kind.value): kind for kind in FloatType}

@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from tandem.workers.models.cpu.formats import base
+from tandem.workers.models.cpu.formats import base, lines
 from tandem.workers.models.cpu.formats.floats import FloatFormat
 from tandem.workers.models.cpu.formats.int8 import Int8Format
 from tandem.workers.models.cpu.jit import kernel as jit
@@ -28,7 +28,7 @@ KERNELS = [
     (rowwise.gather,),
     *((kernel, 64) for kernel in (attention.rotate, attention.store_kv, attention.attend)),
     *((kernel, Int16Inputs()) for kernel in (rowwise.copy, rowwise.rms_norm, rowwise.silu_mul)),
-    *((base.pack, form, FloatType.FLOAT16) for form in (FloatFormat(FloatType.FLOAT16), Int8Format())),
+    *((lines.pack, form, FloatType.FLOAT16) for form in (FloatFormat(FloatType.FLOAT16), Int8Format())),
     *(
         (base.multiply, form)
         for form in (FloatFormat(FloatType.FLOAT16), FloatFormat(FloatType.BFLOAT16), Int8Format())
