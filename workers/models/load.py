@@ -54,7 +54,8 @@ def _load_on_cpu(
         return CpuModel(family(model_config, packer, max_context), packer, max_context)
     # Imported late: transformers' modelling code takes seconds.
     from tandem.workers.models.cpu.backend import CpuBackend
-    from tandem.workers.models.transformers_model import TransformersModel, load_module
+    from tandem.workers.models.transformers_loader import load_module
+    from tandem.workers.models.transformers_model import TransformersModel
 
     module = load_module(weights.name, folder, model_config, weights.dtype)
     return TransformersModel(weights.name, module, CpuBackend(module, packer), max_context)

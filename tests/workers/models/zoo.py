@@ -14,7 +14,8 @@ from tandem.workers.models.cpu.jit.thread_pool import thread_pool_of
 from tandem.workers.models.cpu.model import CpuModel
 from tandem.workers.models.cpu.packer import INT8, Packer
 from tandem.workers.models.support import read_config
-from tandem.workers.models.transformers_model import TransformersModel, load_module
+from tandem.workers.models.transformers_loader import load_module
+from tandem.workers.models.transformers_model import TransformersModel
 
 VOCAB, CONTEXT = 211, 512
 # No size is a multiple of a vector, a panel or a group.

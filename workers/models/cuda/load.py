@@ -79,7 +79,8 @@ def build(
         except ValueError as error:
             raise refusal(weights.name, model_config, one_line(error)) from None
     from tandem.workers.models.cuda.backend import CudaBackend
-    from tandem.workers.models.transformers_model import TransformersModel, load_module
+    from tandem.workers.models.transformers_loader import load_module
+    from tandem.workers.models.transformers_model import TransformersModel
 
     module = load_module(weights.name, folder, model_config, dtype).to(device)
     return TransformersModel(weights.name, module, CudaBackend(device, dtype), max_context)
