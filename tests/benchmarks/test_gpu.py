@@ -14,8 +14,6 @@ from benchmarks.gpu.report import speed_targets
 ABSENT = ("ray", "grpc", "numba", "llvmlite", "fastapi", "uvicorn", "pydantic_settings", "scipy", "accelerate")
 WITHOUT_THEM = f"""
 import runpy, sys
-
-pytestmark = pytest.mark.usefixtures("quiet_interpreter")
 sys.modules.update(dict.fromkeys({ABSENT}))
 runpy.run_module("benchmarks.gpu", run_name="__main__")
 """
@@ -36,7 +34,7 @@ def test_the_check_of_a_distribution_passes_a_right_sampler_and_fails_a_slightly
     assert chi_square_sigmas(right, logits.softmax(0)) < MOST_SIGMAS < chi_square_sigmas(warm, logits.softmax(0))
 
 
-def test_speed_is_held_against_the_cards_own_peak():
+def test_speed_is_held_against_the_gpus_own_peak():
     h100 = SimpleNamespace(memory_clock_rate=2_619_000, memory_bus_width=5120)
     met, missed = speed_targets(h100, 2.4e12, 2.1, 1.1), speed_targets(h100, 2.3e12, 1.9, 1.2)
     assert [check.passed for check in met + missed] == [True] * 3 + [False] * 3

@@ -1,6 +1,5 @@
 import json
 import subprocess
-import tomllib
 
 import pytest
 import yaml
@@ -72,8 +71,8 @@ def test_every_node_installs_from_all_that_the_image_is_built_from(name):
 
 
 def test_every_folder_of_the_package_is_copied_to_the_nodes():
-    project = tomllib.loads((CHECKOUT / "pyproject.toml").read_text())
-    assert set(project["tool"]["setuptools"]["package-dir"].values()) <= set(context())
+    linked = {path.resolve().name for path in (CHECKOUT / "tandem").iterdir() if path.is_symlink()}
+    assert {"workers"} < linked < set(context())
 
 
 def test_every_listed_plugin_folder_is_copied_to_the_nodes():
