@@ -140,6 +140,7 @@ class TableModel:
 
     device = torch.device("cpu")
     block_bytes = 64
+    recurrent_state = None
 
     def __init__(self, table, max_context=256):
         self.table = np.asarray(table, np.float32)  # [token before last, last token, next token]

@@ -17,6 +17,20 @@ BLOCK_SIZE = 16  # tokens in one block of the KV cache
 
 
 @dataclass(frozen=True, slots=True)
+class StatePlan:
+    """Where a span's recurrent state comes from and goes. A state at position p has taken in p tokens.
+
+    A state cannot be rolled back, so it is saved only at positions whose tokens are committed. The last slot in `saves`
+    also keeps the layers' inputs for the rows after its position, at most MAX_DRAFT_TOKENS of them. The next span may
+    start at any of those rows: the recurrence alone is then run again over the ones before it.
+    """
+
+    position: int = 0
+    source: int = 0  # the slot with the state at `position`; not read at position 0
+    saves: Sequence[tuple[int, int]] = ()  # (position, slot), by position
+
+
+@dataclass(frozen=True, slots=True)
 class Span:
     """Consecutive tokens of one sequence. The keys and values of all before them are in the KV cache."""
 
@@ -24,6 +38,7 @@ class Span:
     start: int  # the position of the first
     blocks: Sequence[int]  # position p lives in blocks[p // BLOCK_SIZE], at p % BLOCK_SIZE
     wanted: int  # how many of the last tokens need logits
+    state: StatePlan = StatePlan()  # read only by a model with recurrent layers
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,6 +50,7 @@ class Batch:
     starts: NDArray[np.int32]  # [spans + 1]: span i is rows starts[i] to starts[i + 1]
     block_tables: NDArray[np.int32]  # [spans, most blocks], padded with 0
     logit_rows: NDArray[np.int32]  # [wanted], ascending; may be empty
+    states: Sequence[StatePlan] = ()  # [spans]
 
     @classmethod
     def pack(cls, spans: Sequence[Span]) -> Batch:
@@ -54,7 +70,16 @@ class Batch:
             np.array(starts, np.int32),
             tables,
             np.array(logit_rows, np.int32),
+            [span.state for span in spans],
         )
+
+
+class RecurrentState(Protocol):
+    """Numbered slots, each for the state of all recurrent layers at one position of one sequence."""
+
+    slot_bytes: int
+
+    def allocate(self, slots: int) -> None: ...
 
 
 class Model(Protocol):
@@ -64,6 +89,10 @@ class Model(Protocol):
     max_context: int
     device: torch.device
     block_bytes: int  # keys and values of one block, over all layers
+
+    @property
+    def recurrent_state(self) -> RecurrentState | None:
+        """None if the KV cache is all that the model keeps of a sequence."""
 
     def allocate(self, blocks: int) -> None:
         """Make the KV cache. A slot that was never written, or is stale, must not reach a result."""

@@ -57,6 +57,8 @@ class _Route:
 
 
 class TransformersModel:
+    recurrent_state = None
+
     def __init__(self, name: str, module: PreTrainedModel, backend: Backend, max_context: int) -> None:
         self._module, self._backend = module, backend
         self.device, self.max_context = backend.device, max_context

@@ -16,6 +16,7 @@ from tandem.workers.models.support import check_batch
 
 class CpuModel:
     device = torch.device("cpu")
+    recurrent_state = None
 
     def __init__(self, architecture: Architecture, packer: Packer, max_context: int) -> None:
         self.vocab_size, self.max_context = architecture.vocab_size, max_context

@@ -12,6 +12,8 @@ from tandem.workers.models.support import check_batch
 
 
 class CudaModel:
+    recurrent_state = None
+
     def __init__(self, architecture: Architecture, max_context: int, device: torch.device, dtype: torch.dtype) -> None:
         self.architecture = architecture
         self.vocab_size, self.max_context, self.device = architecture.vocab_size, max_context, device
