@@ -10,7 +10,7 @@ from tandem.workers.checkpoint.model_info import context_of
 from tandem.workers.checkpoint.weights import Weights
 from tandem.workers.config import EngineConfig
 from tandem.workers.errors import StartupError, quote
-from tandem.workers.models.architectures import ARCHITECTURES
+from tandem.workers.models.architectures import architecture_of
 from tandem.workers.models.base import Model
 from tandem.workers.models.cuda.load import load_on_gpu, wants_gpu
 from tandem.workers.models.machine import free_ram, usable_cores
@@ -50,7 +50,7 @@ def _load_on_cpu(
 
     torch.set_num_threads(1)  # the kernels use the cores, and torch's idle threads would spin on them
     packer = Packer(weights, host(), thread_pool_of(threads), {"int8": INT8, "int4": INT4}.get(quantize or ""))
-    if family := next((each for each in ARCHITECTURES if each.supports(model_config)), None):
+    if family := architecture_of(model_config):
         return CpuModel(family(model_config, packer, max_context), packer, max_context)
     # Imported late: transformers' modelling code takes seconds.
     from tandem.workers.models.cpu.backend import CpuBackend

@@ -38,22 +38,31 @@ class RMSNorm:
 
 
 class Ops(Protocol):
-    def embed(self, table: Linear) -> Activation:
-        """The table's row for each token of the batch."""
+    def embed(self, table: Linear, scale: float) -> Activation:
+        """The table's row for each token of the batch, times `scale`."""
 
     def rms_norm(self, x: Activation, norm: RMSNorm) -> Activation: ...
+
+    def add_normed(self, x: Activation, norm: RMSNorm, residual: Activation) -> Activation:
+        """rms_norm(x) + residual, for an `x` from `linear`. The result replaces `residual`."""
 
     def linear(self, x: Activation, weight: Linear, residual: Activation | None = None) -> Activation:
         """x @ weight.T + bias + residual. The result replaces `residual`, which must not be used again."""
 
-    def attention(self, qkv: Activation, layer: int, cos_sin_cache: Tensor, qk_norm: RMSNorm | None) -> Activation:
+    def attention(
+        self, qkv: Activation, layer: int, cos_sin_cache: Tensor | None, qk_norm: RMSNorm | None
+    ) -> Activation:
         """Rotate queries and keys, store keys and values in the KV cache, and attend over it.
 
         A row of `qkv` is its queries, keys and values. `qk_norm` comes first, with the queries' weights and the keys'.
+        A layer without a `cos_sin_cache` has no positional encoding, and no `qk_norm`.
         """
 
     def silu_mul(self, gate_up: Activation) -> Activation:
         """silu(gate) * up."""
+
+    def gelu_mul(self, gate_up: Activation) -> Activation:
+        """gelu(gate) * up, with GELU's tanh approximation."""
 
     def logit_rows(self, x: Activation) -> Activation:
         """Says that from here on only the rows that want logits matter. The device may drop the others."""
@@ -79,7 +88,7 @@ class WeightLoader(ABC):
     def linear(self, outputs: Mapping[str, int], inputs: int, *, gated: bool = False, table: bool = False) -> Linear:
         """The named layers as one, with their outputs side by side.
 
-        `gated` says that `silu_mul` takes the result, and `table` that it is an embedding or a head.
+        `gated` says that `silu_mul` or `gelu_mul` takes the result, and `table` that it is an embedding or a head.
         """
         read = self.tensors.read
         weights = [self.tensors.read_weight(f"{name}.weight", size, inputs) for name, size in outputs.items()]

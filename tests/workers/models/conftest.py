@@ -10,7 +10,7 @@ from tests.workers.models import zoo
 def folder_of(tmp_path_factory):
     @cache
     def folder(name):
-        return zoo.write_model(tmp_path_factory.mktemp("zoo"), *(zoo.LLAMAS | zoo.OTHERS)[name])
+        return zoo.write_model(tmp_path_factory.mktemp("zoo"), *(zoo.FUSED | zoo.OTHERS)[name])
 
     return folder
 

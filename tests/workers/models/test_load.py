@@ -34,8 +34,8 @@ def assert_refused(folder, cause):
     assert "\n" not in str(caught.value)
 
 
-def test_the_llama_family_takes_the_fused_path(folder_of):
-    assert all(isinstance(load_model(str(folder_of(name)), CPU), CpuModel) for name in zoo.LLAMAS)
+def test_our_architectures_take_the_fused_path(folder_of):
+    assert all(isinstance(load_model(str(folder_of(name)), CPU), CpuModel) for name in zoo.FUSED)
 
 
 def test_the_fused_path_imports_no_modelling_code(folder_of):

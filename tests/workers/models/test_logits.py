@@ -20,8 +20,8 @@ def assert_close(actual, expected, within=1e-4):
     torch.testing.assert_close(actual, expected, atol=within, rtol=0)
 
 
-@pytest.mark.parametrize("name", zoo.LLAMAS)
-def test_the_llama_family_has_its_own_logits_on_both_paths(folder_of, name):
+@pytest.mark.parametrize("name", zoo.FUSED)
+def test_a_fused_architecture_has_its_own_logits_on_both_paths(folder_of, name):
     tokens = zoo.some_tokens(100)
     expected = zoo.own_logits(folder_of(name), tokens)
     for path in ("fused", "transformers"):

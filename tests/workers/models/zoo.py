@@ -6,13 +6,13 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from tandem.workers.checkpoint.weights import Weights
-from tandem.workers.models.architectures.llama import Llama
+from tandem.workers.models.architectures import architecture_of
 from tandem.workers.models.base import BLOCK_SIZE, Batch, Span
 from tandem.workers.models.cpu.backend import CpuBackend
 from tandem.workers.models.cpu.jit.chip import host
 from tandem.workers.models.cpu.jit.thread_pool import thread_pool_of
 from tandem.workers.models.cpu.model import CpuModel
-from tandem.workers.models.cpu.packer import INT8, Packer
+from tandem.workers.models.cpu.packer import INT4, INT8, Packer
 from tandem.workers.models.support import read_config
 from tandem.workers.models.transformers_loader import load_module
 from tandem.workers.models.transformers_model import TransformersModel
@@ -52,6 +52,24 @@ LLAMAS = {
     "qwen2": ("qwen2", {"use_sliding_window": True, "sliding_window": 7, "max_window_layers": 1}),
     "qwen3": ("qwen3", {"head_dim": 64, "num_key_value_heads": 1}),
 }
+MULTIPLIERS = {"embedding_multiplier": 3.0, "attention_multiplier": 0.2, "residual_multiplier": 0.22}
+MULTIPLIERS |= {"logits_scaling": 1.5, "rms_norm_eps": 0.01}  # an epsilon large enough for its scale to show
+GEMMA3 = {
+    "sliding_window": 11,
+    "query_pre_attn_scalar": 9,
+    "layer_types": ["sliding_attention", "full_attention"],
+    "rope_parameters": {
+        "sliding_attention": {"rope_type": "default", "rope_theta": 100.0},
+        "full_attention": {"rope_type": "linear", "rope_theta": 900.0, "factor": 8.0},
+    },
+}
+VISION = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1, "image_size": 32}
+FUSED = LLAMAS | {
+    "smollm3": ("smollm3", {"no_rope_layers": [0, 1], "use_sliding_window": True, "sliding_window": 17}),
+    "granite": ("granite", {"attention_bias": True, "mlp_bias": True, "head_dim": None, **MULTIPLIERS}),
+    "gemma3": ("gemma3_text", GEMMA3),
+    "gemma3 with vision": ("gemma3", dict.fromkeys(SIZES) | {"text_config": SIZES | GEMMA3, "vision_config": VISION}),
+}
 OTHERS = {
     "llama with gelu": ("llama", {"hidden_act": "gelu"}),
     "gemma2": ("gemma2", {"sliding_window": 11, "attn_logit_softcapping": 2.0, "query_pre_attn_scalar": 9}),
@@ -82,12 +100,12 @@ def own_logits(folder, tokens):
         return model(torch.tensor([tokens])).logits[0]
 
 
-def load(folder, path, *, threads=1, int8=False, **chip):
+def load(folder, path, *, threads=1, int8=False, int4=False, **chip):
     """A model on the path that is named, whichever load_model would choose."""
     config, weights = read_config("tiny", folder), Weights("tiny", folder)
-    packer = Packer(weights, replace(host(), **chip), thread_pool_of(threads), INT8 if int8 else None)
+    packer = Packer(weights, replace(host(), **chip), thread_pool_of(threads), INT8 if int8 else INT4 if int4 else None)
     if path == "fused":
-        return CpuModel(Llama(config, packer, CONTEXT), packer, CONTEXT)
+        return CpuModel(architecture_of(config)(config, packer, CONTEXT), packer, CONTEXT)
     module = load_module("tiny", folder, config, weights.dtype)
     return TransformersModel("tiny", module, CpuBackend(module, packer), CONTEXT)
 

@@ -1,67 +1,117 @@
-"""The Llama family: Llama, Mistral, Qwen2 and Qwen3."""
+"""The Llama family: Llama, Mistral, Qwen2 and Qwen3. The other architectures override what they do differently."""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+from torch import Tensor
 
 from tandem.workers.checkpoint.hf_types import PreTrainedConfig
 from tandem.workers.models.architectures import rope
-from tandem.workers.models.ops import Activation, AttentionLayer, Ops, WeightLoader
+from tandem.workers.models.ops import Activation, AttentionLayer, Linear, Ops, RMSNorm, WeightLoader
 
 
+class FeedForward(Protocol):
+    def forward(self, ops: Ops, x: Activation, residual: Activation) -> Activation: ...
+
+
+class MLP:
+    def __init__(self, load: WeightLoader, name: str, hidden: int, inner: int) -> None:
+        self.gate_up_proj = load.linear({f"{name}.gate_proj": inner, f"{name}.up_proj": inner}, hidden, gated=True)
+        self.down_proj = load.linear({f"{name}.down_proj": hidden}, inner)
+
+    def forward(self, ops: Ops, x: Activation, residual: Activation) -> Activation:
+        return ops.linear(ops.silu_mul(ops.linear(x, self.gate_up_proj)), self.down_proj, residual=residual)
+
+
+@dataclass
 class DecoderLayer:
-    def __init__(self, config: PreTrainedConfig, attention: AttentionLayer, load: WeightLoader, name: str) -> None:
-        hidden, inner, epsilon = config.hidden_size, config.intermediate_size, config.rms_norm_eps
-        q, kv = attention.heads * attention.head_size, attention.kv_heads * attention.head_size
-        attn, mlp = f"{name}.self_attn", f"{name}.mlp"
-        self.input_norm = load.norm(f"{name}.input_layernorm", size=hidden, epsilon=epsilon)
-        self.qkv_proj = load.linear({f"{attn}.q_proj": q, f"{attn}.k_proj": kv, f"{attn}.v_proj": kv}, hidden)
-        self.qk_norm = None
-        if config.model_type == "qwen3":
-            self.qk_norm = load.norm(f"{attn}.q_norm", f"{attn}.k_norm", size=attention.head_size, epsilon=epsilon)
-        self.o_proj = load.linear({f"{attn}.o_proj": hidden}, q)
-        self.mlp_norm = load.norm(f"{name}.post_attention_layernorm", size=hidden, epsilon=epsilon)
-        self.gate_up_proj = load.linear({f"{mlp}.gate_proj": inner, f"{mlp}.up_proj": inner}, hidden, gated=True)
-        self.down_proj = load.linear({f"{mlp}.down_proj": hidden}, inner)
+    input_norm: RMSNorm
+    qkv_proj: Linear
+    qk_norm: RMSNorm | None
+    cos_sin_cache: Tensor | None
+    o_proj: Linear
+    post_attention_norm: RMSNorm
+    mlp: FeedForward
 
 
 class Llama:
+    model_types: tuple[str, ...] = ("llama", "mistral", "qwen2", "qwen3")
+    body, head = "model", "lm_head"  # their names in the checkpoint
+    embedding_scale = 1.0
+
     def forward(self, ops: Ops) -> Activation:
-        hidden = ops.embed(self.embed_tokens)
+        hidden = ops.embed(self.embed_tokens, self.embedding_scale)
         for index, layer in enumerate(self.layers):
             qkv = ops.linear(ops.rms_norm(hidden, layer.input_norm), layer.qkv_proj)
-            attended = ops.attention(qkv, index, self.cos_sin_cache, layer.qk_norm)
+            attended = ops.attention(qkv, index, layer.cos_sin_cache, layer.qk_norm)
             if layer is self.layers[-1]:  # the other rows were needed only for their keys and values
                 hidden, attended = ops.logit_rows(hidden), ops.logit_rows(attended)
             hidden = ops.linear(attended, layer.o_proj, residual=hidden)
-            gate_up = ops.linear(ops.rms_norm(hidden, layer.mlp_norm), layer.gate_up_proj)
-            hidden = ops.linear(ops.silu_mul(gate_up), layer.down_proj, residual=hidden)
+            hidden = layer.mlp.forward(ops, ops.rms_norm(hidden, layer.post_attention_norm), residual=hidden)
         return ops.rms_norm(hidden, self.norm)
 
     def compute_logits(self, ops: Ops, hidden: Activation) -> Activation:
         return ops.linear(hidden, self.lm_head)
 
     def __init__(self, config: PreTrainedConfig, load: WeightLoader, max_context: int) -> None:
+        self.config, layers = config, range(config.num_hidden_layers)
         heads, size = config.num_attention_heads, rope.head_size(config)
         self.vocab_size: int = config.vocab_size
         self.attention_layers = [
-            AttentionLayer(heads, config.num_key_value_heads or heads, size, size**-0.5, _window(config, index))
-            for index in range(config.num_hidden_layers)
+            AttentionLayer(heads, config.num_key_value_heads or heads, size, self.attention_scale(), self.window(index))
+            for index in layers
         ]
-        self.cos_sin_cache = load.constant(rope.cos_sin_cache(config, max_context))
         self.embed_tokens, self.lm_head = load.embedding_and_head(
-            ("model.embed_tokens", "lm_head"), config.vocab_size, config.hidden_size, tied=config.tie_word_embeddings
+            (f"{self.body}.embed_tokens", self.head),
+            self.vocab_size,
+            config.hidden_size,
+            tied=config.tie_word_embeddings,
         )
-        self.layers = [
-            DecoderLayer(config, attention, load, f"model.layers.{index}")
-            for index, attention in enumerate(self.attention_layers)
-        ]
-        self.norm = load.norm("model.norm", size=config.hidden_size, epsilon=config.rms_norm_eps)
+        cos_sin_caches = self.cos_sin_caches(load, max_context)
+        self.layers = [self.load_layer(load, index, cos_sin_caches[index]) for index in layers]
+        self.norm = self.load_norm(load, f"{self.body}.norm")
 
-    @staticmethod
-    def supports(config: PreTrainedConfig) -> bool:
+    @classmethod
+    def supports(cls, config: PreTrainedConfig) -> bool:
         """Whether this class computes exactly what the configuration describes."""
-        family = config.model_type in ("llama", "mistral", "qwen2", "qwen3")
-        return family and config.hidden_act == "silu" and rope.is_supported(config)
+        return config.model_type in cls.model_types and config.hidden_act == "silu" and rope.is_supported(config)
+
+    def attention_scale(self) -> float:
+        return rope.head_size(self.config) ** -0.5
+
+    def window(self, index: int) -> int | None:
+        config = self.config
+        if config.model_type in ("qwen2", "qwen3"):
+            return window_by_layer_type(config, index)
+        return config.sliding_window if config.model_type == "mistral" else None
+
+    def has_qk_norm(self) -> bool:
+        return self.config.model_type == "qwen3"
+
+    def cos_sin_caches(self, load: WeightLoader, positions: int) -> list[Tensor | None]:
+        """One for each layer."""
+        return [load.constant(rope.cos_sin_cache(self.config, positions))] * self.config.num_hidden_layers
+
+    def load_layer(self, load: WeightLoader, index: int, cos_sin_cache: Tensor | None) -> DecoderLayer:
+        name, attention, hidden = f"{self.body}.layers.{index}", self.attention_layers[index], self.config.hidden_size
+        attn, size = f"{name}.self_attn", attention.head_size
+        q, kv = attention.heads * size, attention.kv_heads * size
+        return DecoderLayer(
+            input_norm=self.load_norm(load, f"{name}.input_layernorm"),
+            qkv_proj=load.linear({f"{attn}.q_proj": q, f"{attn}.k_proj": kv, f"{attn}.v_proj": kv}, hidden),
+            qk_norm=self.load_norm(load, f"{attn}.q_norm", f"{attn}.k_norm", size=size) if self.has_qk_norm() else None,
+            cos_sin_cache=cos_sin_cache,
+            o_proj=load.linear({f"{attn}.o_proj": hidden}, q),
+            post_attention_norm=self.load_norm(load, f"{name}.post_attention_layernorm"),
+            mlp=self.load_mlp(load, name, index),
+        )
+
+    def load_norm(self, load: WeightLoader, *names: str, size: int | None = None) -> RMSNorm:
+        return load.norm(*names, size=size or self.config.hidden_size, epsilon=self.config.rms_norm_eps)
+
+    def load_mlp(self, load: WeightLoader, layer: str, index: int) -> FeedForward:
+        return MLP(load, f"{layer}.mlp", self.config.hidden_size, self.config.intermediate_size)
 
 
-def _window(config: PreTrainedConfig, layer: int) -> int | None:
-    if config.model_type in ("qwen2", "qwen3"):
-        return config.sliding_window if config.layer_types[layer] == "sliding_attention" else None
-    return config.sliding_window if config.model_type == "mistral" else None
+def window_by_layer_type(config: PreTrainedConfig, index: int) -> int | None:
+    return config.sliding_window if config.layer_types[index] == "sliding_attention" else None

@@ -1,5 +1,7 @@
 """Rotary position embeddings, from a transformers configuration."""
 
+from typing import Any
+
 import torch
 
 from tandem.workers.checkpoint.hf_types import PreTrainedConfig
@@ -9,21 +11,26 @@ def head_size(config: PreTrainedConfig) -> int:
     return getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
 
 
-def is_supported(config: PreTrainedConfig) -> bool:
+def is_supported(config: PreTrainedConfig, layer_type: str | None = None) -> bool:
     """Whether the whole head is rotated, by angles that do not depend on the sequence's length."""
-    rope = config.rope_parameters
+    rope = _parameters(config, layer_type)
     whole = rope.get("partial_rotary_factor", 1) == 1 and head_size(config) % 2 == 0
     return whole and rope.get("rope_type") in ("default", "linear", "llama3", "yarn")
 
 
-def cos_sin_cache(config: PreTrainedConfig, positions: int) -> torch.Tensor:
+def cos_sin_cache(config: PreTrainedConfig, positions: int, layer_type: str | None = None) -> torch.Tensor:
     """[positions, head_size]: each position's cosines, then its sines, rounded as transformers rounds them."""
-    rope, size = config.rope_parameters, head_size(config)
+    rope, size = _parameters(config, layer_type), head_size(config)
     if rope["rope_type"] == "default":
         frequencies, scale = 1.0 / rope["rope_theta"] ** (torch.arange(0, size, 2).float() / size), 1.0
     else:
         from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
-        frequencies, scale = ROPE_INIT_FUNCTIONS[rope["rope_type"]](config)
+        frequencies, scale = ROPE_INIT_FUNCTIONS[rope["rope_type"]](config, layer_type=layer_type)
     angles = torch.arange(positions).float()[:, None] * frequencies.float()
     return torch.cat([angles.cos(), angles.sin()], 1) * scale
+
+
+def _parameters(config: PreTrainedConfig, layer_type: str | None) -> dict[str, Any]:
+    """`layer_type` is for a model that has a set of them for each type of layer."""
+    return config.rope_parameters[layer_type] if layer_type else config.rope_parameters

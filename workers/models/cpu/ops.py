@@ -41,14 +41,23 @@ class CpuOps:
         self._program, self._kv_cache = program, kv_cache
         self._live: WeakValueDictionary[str, Rows] = WeakValueDictionary()
 
-    def embed(self, table: Linear) -> Rows:
+    def embed(self, table: Linear, scale: float) -> Rows:
         out = self._rows("embed", "rows", table.depth)
         table.add_look_up(self._program, ids="token_ids", rows=out.count, out=out.buffer)
+        if scale != 1:
+            self._program.add(rowwise.scale, units=out.count, values=out.buffer, width=out.width, factor=float(scale))
         return out
 
     def rms_norm(self, x: Rows, norm: RMSNorm) -> Deferred:
-        weight, size = pad_rows(norm.weight, x.width).numpy(), float(len(norm.weight))
-        return self._defer(rowwise.rms_norm, x, x.width, size=size, weight=weight, epsilon=float(norm.epsilon))
+        return self._defer(rowwise.rms_norm, x, x.width, **_norm_arguments(norm, x.width))
+
+    def add_normed(self, x: Rows, norm: RMSNorm, residual: Rows) -> Rows:
+        assert x.width == residual.width
+        arguments = _norm_arguments(norm, x.width)
+        self._program.add(
+            rowwise.add_normed, units=x.count, source=x.buffer, width=x.width, out=residual.buffer, **arguments
+        )
+        return residual
 
     def linear(self, x: Rows | Deferred, weight: Linear, residual: Rows | None = None) -> Rows:
         inputs = x if isinstance(x, Deferred) else self._defer(rowwise.copy, x, x.width)
@@ -58,21 +67,23 @@ class CpuOps:
         self.weight_bytes += weight.nbytes
         return out
 
-    def attention(self, qkv: Rows, layer: int, cos_sin_cache: Tensor, qk_norm: RMSNorm | None) -> Rows:
+    def attention(self, qkv: Rows, layer: int, cos_sin_cache: Tensor | None, qk_norm: RMSNorm | None) -> Rows:
         shape = self._kv_cache.layers[layer]
-        self._program.add(
-            attention.rotate,
-            shape.head_size,
-            units=qkv.count,
-            qkv=qkv.buffer,
-            width=qkv.width,
-            heads=shape.heads,
-            kv_heads=shape.kv_heads,
-            positions="positions",
-            cos_sin_cache=cos_sin_cache.numpy(),
-            norm_weight=qk_norm.weight.numpy() if qk_norm else None,
-            epsilon=float(qk_norm.epsilon) if qk_norm else 0.0,
-        )
+        assert cos_sin_cache is not None or qk_norm is None
+        if cos_sin_cache is not None:
+            self._program.add(
+                attention.rotate,
+                shape.head_size,
+                units=qkv.count,
+                qkv=qkv.buffer,
+                width=qkv.width,
+                heads=shape.heads,
+                kv_heads=shape.kv_heads,
+                positions="positions",
+                cos_sin_cache=cos_sin_cache.numpy(),
+                norm_weight=qk_norm.weight.numpy() if qk_norm else None,
+                epsilon=float(qk_norm.epsilon) if qk_norm else 0.0,
+            )
         size = shape.heads * shape.head_size
         out = self._rows(f"attention {size}", qkv.count, round_up(size, PADDING))
         self._kv_cache.add_attention(
@@ -82,6 +93,9 @@ class CpuOps:
 
     def silu_mul(self, gate_up: Rows) -> Deferred:
         return self._defer(rowwise.silu_mul, gate_up, gate_up.width // 2)
+
+    def gelu_mul(self, gate_up: Rows) -> Deferred:
+        return self._defer(rowwise.gelu_mul, gate_up, gate_up.width // 2)
 
     def logit_rows(self, x: Rows) -> Rows:
         out = self._rows("logit rows", "wanted", x.width)
@@ -103,3 +117,8 @@ class CpuOps:
         self.row_bytes[buffer] = 4 * width
         self._live[buffer] = out = Rows(buffer, rows, width)
         return out
+
+
+def _norm_arguments(norm: RMSNorm, width: int) -> dict[str, Argument]:
+    weight = pad_rows(norm.weight, width).numpy()
+    return {"size": float(len(norm.weight)), "weight": weight, "epsilon": float(norm.epsilon)}

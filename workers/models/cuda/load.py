@@ -8,7 +8,7 @@ from tandem.workers.checkpoint.hf_types import PreTrainedConfig
 from tandem.workers.checkpoint.weights import Weights
 from tandem.workers.config import EngineConfig
 from tandem.workers.errors import StartupError, one_line, quote
-from tandem.workers.models.architectures import ARCHITECTURES
+from tandem.workers.models.architectures import architecture_of
 from tandem.workers.models.base import Model
 from tandem.workers.models.cuda.memory import needing_memory, spare_bytes
 from tandem.workers.models.support import refusal
@@ -69,7 +69,7 @@ def build(
     dtype: torch.dtype,
 ) -> Model:
     """With CPU as its device, the model runs in Triton's interpreter."""
-    if family := next((each for each in ARCHITECTURES if each.supports(model_config)), None):
+    if family := architecture_of(model_config):
         from tandem.workers.models.cuda.model import CudaModel
         from tandem.workers.models.cuda.ops import CudaLoader
 

@@ -39,16 +39,20 @@ class CudaOps:
     def __init__(self, kv_cache: KVCache, layout: Layout) -> None:
         self._kv_cache, self._layout = kv_cache, layout
 
-    def embed(self, table: DenseLinear) -> Residual:
-        return Residual(table.look_up(self._layout.token_ids))
+    def embed(self, table: DenseLinear, scale: float) -> Residual:
+        hidden = table.look_up(self._layout.token_ids)
+        return Residual(hidden if scale == 1 else hidden * scale)
 
     def rms_norm(self, x: Residual, norm: RMSNorm) -> Tensor:
         return rowwise.add_rms_norm(x.hidden, x.update, norm)
 
+    def add_normed(self, x: Tensor, norm: RMSNorm, residual: Residual) -> Residual:
+        return Residual(residual.hidden, rowwise.add_rms_norm(x, None, norm))
+
     def linear(self, x: Tensor, weight: DenseLinear, residual: Residual | None = None) -> Tensor | Residual:
         return weight.multiply(x) if residual is None else Residual(residual.hidden, weight.multiply(x))
 
-    def attention(self, qkv: Tensor, layer: int, cos_sin_cache: Tensor, qk_norm: RMSNorm | None) -> Tensor:
+    def attention(self, qkv: Tensor, layer: int, cos_sin_cache: Tensor | None, qk_norm: RMSNorm | None) -> Tensor:
         cache = self._kv_cache
         keys, values = cache.keys[layer], cache.values[layer]
         rowwise.rotate_and_store(qkv, keys, values, self._layout, cache.layers[layer], cos_sin_cache, qk_norm)
@@ -56,6 +60,9 @@ class CudaOps:
 
     def silu_mul(self, gate_up: Tensor) -> Tensor:
         return rowwise.silu_mul(gate_up)
+
+    def gelu_mul(self, gate_up: Tensor) -> Tensor:
+        return rowwise.gelu_mul(gate_up)
 
     def logit_rows(self, x: Tensor | Residual) -> Tensor | Residual:
         return x  # a graph has a fixed number of rows, so they are selected after it

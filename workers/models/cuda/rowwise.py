@@ -27,13 +27,13 @@ def rotate_and_store(
     values: Tensor,
     layout: Layout,
     layer: AttentionLayer,
-    cos_sin_cache: Tensor,
+    cos_sin_cache: Tensor | None,
     qk_norm: RMSNorm | None,
 ) -> None:
     """Rotate the queries in place, and put the rotated keys and the values in the cache.
 
     A row of `qkv` is its query heads, its key heads, then its value heads. With `qk_norm`, queries and keys
-    first pass an RMS norm per head.
+    first pass an RMS norm per head. Without `cos_sin_cache`, nothing is rotated.
     """
     _rotate_and_store[len(qkv), layer.kv_heads](
         qkv,
@@ -54,9 +54,18 @@ def rotate_and_store(
 
 def silu_mul(gate_up: Tensor) -> Tensor:
     """silu(first half of each row) * second half."""
+    return _gated(gate_up, gelu=False)
+
+
+def gelu_mul(gate_up: Tensor) -> Tensor:
+    """The same with GELU's tanh approximation."""
+    return _gated(gate_up, gelu=True)
+
+
+def _gated(gate_up: Tensor, *, gelu: bool) -> Tensor:
     rows, size = len(gate_up), gate_up.shape[1] // 2
     out = gate_up.new_empty((rows, size))
-    _silu_mul[rows, triton.cdiv(size, GATE_STEP)](gate_up, out, SIZE=size, STEP=GATE_STEP)
+    _act_and_mul[rows, triton.cdiv(size, GATE_STEP)](gate_up, out, SIZE=size, STEP=GATE_STEP, GELU=gelu)
     return out
 
 
@@ -116,9 +125,11 @@ def _rotate_and_store(
         weight = norm_weight + tl.where(members < GROUP, 0, 2 * HALF) + dims
         x *= scale * tl.load(weight, live, 0.0).to(tl.float32)
         y *= scale * tl.load(weight + HALF, live, 0.0).to(tl.float32)
-    angles = cos_sin_cache + tl.load(positions + row).to(tl.int64) * (2 * HALF) + dims
-    cos, sin = tl.load(angles, inside, 0.0), tl.load(angles + HALF, inside, 0.0)
-    new_left, new_right = (x * cos - y * sin).to(left.dtype), (y * cos + x * sin).to(left.dtype)
+    if cos_sin_cache is not None:
+        angles = cos_sin_cache + tl.load(positions + row).to(tl.int64) * (2 * HALF) + dims
+        cos, sin = tl.load(angles, inside, 0.0), tl.load(angles + HALF, inside, 0.0)
+        x, y = x * cos - y * sin, y * cos + x * sin
+    new_left, new_right = x.to(left.dtype), y.to(left.dtype)
 
     tl.debug_barrier()  # several threads may hold one element: all have read it before one writes
     tl.store(source, new_left, inside & (members < GROUP))
@@ -131,9 +142,13 @@ def _rotate_and_store(
 
 
 @triton.jit
-def _silu_mul(gate_up: tl.tensor, out: tl.tensor, SIZE: tl.constexpr, STEP: tl.constexpr) -> None:
+def _act_and_mul(
+    gate_up: tl.tensor, out: tl.tensor, SIZE: tl.constexpr, STEP: tl.constexpr, GELU: tl.constexpr
+) -> None:
     row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * STEP + tl.arange(0, STEP)
     inside = columns < SIZE
     x = tl.load(gate_up + row * (2 * SIZE) + columns, inside, 0.0).to(tl.float32)
     y = tl.load(gate_up + row * (2 * SIZE) + SIZE + columns, inside, 0.0).to(tl.float32)
-    tl.store(out + row * SIZE + columns, (x * tl.sigmoid(x) * y).to(out.dtype.element_ty), inside)
+    # (1 + tanh(z)) / 2 = sigmoid(2z), and the first constant is sqrt(8 / pi).
+    share = tl.sigmoid(1.5957691216057308 * x * (1 + 0.044715 * x * x) if GELU else x)
+    tl.store(out + row * SIZE + columns, (x * share * y).to(out.dtype.element_ty), inside)

@@ -12,7 +12,7 @@ KERNELS = {
     "_merge_parts",
     "_add_rms_norm",
     "_rotate_and_store",
-    "_silu_mul",
+    "_act_and_mul",
     "_sum_by_digit",
     "_cut",
     "_noisy_argmax",

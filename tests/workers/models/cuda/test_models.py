@@ -8,6 +8,7 @@ from tandem.workers.errors import StartupError
 from tandem.workers.models.base import Batch, Span
 from tandem.workers.models.cuda import graphs
 from tandem.workers.models.cuda.model import CudaModel
+from tests.workers.models import zoo
 from tests.workers.models.cuda.models import VOCAB, load, save_random
 
 pytestmark = pytest.mark.usefixtures("quiet_interpreter")
@@ -17,6 +18,9 @@ FUSED = {
     "llama": {"attention_bias": True, "mlp_bias": True, "rope_parameters": YARN},
     "mistral": {"sliding_window": 3, "num_attention_heads": 4, "num_key_value_heads": 2, "num_hidden_layers": 1},
     "qwen3": {"head_dim": 20, "tie_word_embeddings": True, "num_attention_heads": 3, "num_hidden_layers": 1},
+    "smollm3": {"no_rope_layers": [0], "num_hidden_layers": 1},
+    "granite": {**zoo.MULTIPLIERS, "num_hidden_layers": 1},
+    "gemma3_text": {**zoo.GEMMA3, "head_dim": 16, "sliding_window": 3},
 }
 THROUGH_TRANSFORMERS = {
     "gpt2": {"num_key_value_heads": 2, "num_hidden_layers": 1},

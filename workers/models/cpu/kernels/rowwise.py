@@ -1,9 +1,11 @@
 """Kernels whose unit is one row. Most write it to `x` as the input of a matrix product."""
 
-from tandem.workers.models.cpu.jit.emit import F32, Function, Value, Variable
+from collections.abc import Callable
+
+from tandem.workers.models.cpu.jit.emit import F32, Function, Pointer, Value, Variable
 from tandem.workers.models.cpu.jit.kernel import Bytes, Float, Floats, Int, Ints, Kernel
 from tandem.workers.models.cpu.kernels.inputs import CHUNK, InputFormat
-from tandem.workers.models.cpu.kernels.vector_math import VECTOR, exp
+from tandem.workers.models.cpu.kernels.vector_math import VECTOR, gelu, silu
 
 
 @Kernel
@@ -41,28 +43,54 @@ def rms_norm(
     x: Bytes,
     rows: Int,
 ) -> None:
-    """`size` is the width without its padding."""
-    row, squares = source + unit * width, Variable(f.floats(0, VECTOR))
+    inputs.write(f, _normed(f, source + unit * width, width, size, weight, epsilon), width, x, rows, unit)
+
+
+@Kernel
+def add_normed(
+    f: Function, *, unit: Value, source: Floats, width: Int, size: Float, weight: Floats, epsilon: Float, out: Floats
+) -> None:
+    normed = _normed(f, source + unit * width, width, size, weight, epsilon)
     with f.loop(0, width, VECTOR) as depth:
-        values = (row + depth).load(VECTOR)
-        squares.set(f.fma(values, values, squares.get()))
-    scale = 1 / (squares.get().fold(Value.__add__) / size + epsilon).apply("sqrt")
-    inputs.write(f, lambda at: (row + at).load(VECTOR) * scale * (weight + at).load(VECTOR), width, x, rows, unit)
+        place = out + unit * width + depth
+        place.store(place.load(VECTOR) + normed(depth))
 
 
 @Kernel
 def silu_mul(f: Function, inputs: InputFormat, *, unit: Value, source: Floats, width: Int, x: Bytes, rows: Int) -> None:
-    """silu(gate) * up, for a row of `width` gates and then `width` ups."""
-    row = source + unit * width * 2
+    inputs.write(f, _gated(silu, source + unit * width * 2, width), width, x, rows, unit)
 
-    def gated(depth: Value) -> Value:
-        gate = (row + depth).load(VECTOR)
-        return gate / (exp(0 - gate) + 1) * (row + width + depth).load(VECTOR)
 
-    inputs.write(f, gated, width, x, rows, unit)
+@Kernel
+def gelu_mul(f: Function, inputs: InputFormat, *, unit: Value, source: Floats, width: Int, x: Bytes, rows: Int) -> None:
+    inputs.write(f, _gated(gelu, source + unit * width * 2, width), width, x, rows, unit)
+
+
+@Kernel
+def scale(f: Function, *, unit: Value, values: Floats, width: Int, factor: Float) -> None:
+    with f.loop(0, width, VECTOR) as depth:
+        place = values + unit * width + depth
+        place.store(place.load(VECTOR) * factor)
 
 
 @Kernel
 def gather(f: Function, *, unit: Value, source: Floats, indices: Ints, width: Int, out: Floats) -> None:
     with f.loop(0, width, VECTOR) as depth:
         (out + unit * width + depth).store((source + indices[unit] * width + depth).load(VECTOR))
+
+
+def _normed(
+    f: Function, row: Pointer, width: Value, size: Value, weight: Pointer, epsilon: Value
+) -> Callable[[Value], Value]:
+    """A row's RMS norm, by depth. `size` is the width without its padding."""
+    squares = Variable(f.floats(0, VECTOR))
+    with f.loop(0, width, VECTOR) as depth:
+        values = (row + depth).load(VECTOR)
+        squares.set(f.fma(values, values, squares.get()))
+    inverse = 1 / (squares.get().fold(Value.__add__) / size + epsilon).apply("sqrt")
+    return lambda at: (row + at).load(VECTOR) * inverse * (weight + at).load(VECTOR)
+
+
+def _gated(activation: Callable[[Value], Value], row: Pointer, width: Value) -> Callable[[Value], Value]:
+    """activation(gate) * up by depth, for a row of `width` gates and then `width` ups."""
+    return lambda at: activation((row + at).load(VECTOR)) * (row + width + at).load(VECTOR)

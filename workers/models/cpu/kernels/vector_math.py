@@ -25,6 +25,15 @@ def exp(x: Value) -> Value:
     return series * ((shifted.bits_as(I32) + 127) << 23).bits_as(F32)
 
 
+def silu(x: Value) -> Value:
+    return x / (exp(0 - x) + 1)
+
+
+def gelu(x: Value) -> Value:
+    """The tanh approximation, by (1 + tanh(y)) / 2 = sigmoid(2y)."""
+    return x / (exp(x * (x * x * 0.044715 + 1) * -math.sqrt(8 / math.pi)) + 1)
+
+
 def round_to_int16(x: Value) -> Value:
     return (x + ROUNDER).bits_as(I32).to(I16)
 

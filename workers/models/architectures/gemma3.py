@@ -1,0 +1,81 @@
+"""Gemma 3's text model, alone or inside a multimodal checkpoint.
+
+Unlike Llama, it also norms the result of each block, gates with GELU, and gives its sliding and its full layers
+different rotary positions.
+"""
+
+from copy import copy
+from dataclasses import replace
+
+from torch import Tensor
+
+from tandem.workers.checkpoint.hf_types import PreTrainedConfig
+from tandem.workers.models.architectures import rope
+from tandem.workers.models.architectures.llama import MLP, Llama, window_by_layer_type
+from tandem.workers.models.ops import Activation, Ops, RMSNorm, WeightLoader
+
+# The names of the body and the head: in a text checkpoint, and in the two layouts of a multimodal one.
+NAMES = (("model", "lm_head"), ("language_model.model", "language_model.lm_head"), ("model.language_model", "lm_head"))
+
+
+class GemmaMLP(MLP):
+    def __init__(self, model: Llama, load: WeightLoader, layer: str) -> None:
+        super().__init__(load, f"{layer}.mlp", model.config.hidden_size, model.config.intermediate_size)
+        self.pre_norm = model.load_norm(load, f"{layer}.pre_feedforward_layernorm")
+        self.post_norm = model.load_norm(load, f"{layer}.post_feedforward_layernorm")
+
+    def forward(self, ops: Ops, x: Activation, residual: Activation) -> Activation:
+        gate_up = ops.linear(ops.rms_norm(x, self.pre_norm), self.gate_up_proj)
+        return ops.add_normed(ops.linear(ops.gelu_mul(gate_up), self.down_proj), self.post_norm, residual)
+
+
+class Gemma3(Llama):
+    model_types = ("gemma3", "gemma3_text")
+
+    def forward(self, ops: Ops) -> Activation:
+        hidden = ops.embed(self.embed_tokens, self.config.hidden_size**0.5)
+        for index, layer in enumerate(self.layers):
+            qkv = ops.linear(ops.rms_norm(hidden, layer.input_norm), layer.qkv_proj)
+            attended = ops.attention(qkv, index, layer.cos_sin_cache, layer.qk_norm)
+            if layer is self.layers[-1]:
+                hidden, attended = ops.logit_rows(hidden), ops.logit_rows(attended)
+            hidden = ops.add_normed(ops.linear(attended, layer.o_proj), layer.post_attention_norm, residual=hidden)
+            hidden = layer.mlp.forward(ops, hidden, residual=hidden)
+        return ops.rms_norm(hidden, self.norm)
+
+    def __init__(self, config: PreTrainedConfig, load: WeightLoader, max_context: int) -> None:
+        self.body, self.head = next((each for each in NAMES if f"{each[0]}.norm.weight" in load.tensors), NAMES[0])
+        text = copy(config.get_text_config())
+        text.tie_word_embeddings = config.tie_word_embeddings  # the head belongs to the outer model
+        super().__init__(text, load, max_context)
+
+    @classmethod
+    def supports(cls, config: PreTrainedConfig) -> bool:
+        text = config.get_text_config()
+        return (
+            config.model_type in cls.model_types
+            and text.hidden_activation == "gelu_pytorch_tanh"
+            and not (text.use_bidirectional_attention or text.attn_logit_softcapping or text.final_logit_softcapping)
+            and all(rope.is_supported(text, kind) for kind in text.layer_types)
+        )
+
+    def attention_scale(self) -> float:
+        return self.config.query_pre_attn_scalar**-0.5
+
+    def window(self, index: int) -> int | None:
+        return window_by_layer_type(self.config, index)
+
+    def has_qk_norm(self) -> bool:
+        return True
+
+    def cos_sin_caches(self, load: WeightLoader, positions: int) -> list[Tensor | None]:
+        kinds = self.config.layer_types
+        caches = {kind: load.constant(rope.cos_sin_cache(self.config, positions, kind)) for kind in set(kinds)}
+        return [caches[kind] for kind in kinds]
+
+    def load_norm(self, load: WeightLoader, *names: str, size: int | None = None) -> RMSNorm:
+        norm = super().load_norm(load, *names, size=size)
+        return replace(norm, weight=norm.weight + 1)
+
+    def load_mlp(self, load: WeightLoader, layer: str, index: int) -> GemmaMLP:
+        return GemmaMLP(self, load, layer)
