@@ -5,33 +5,29 @@ from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import Any
 
-from llguidance import LLMatcher, LLParserLimits, LLTokenizer, regex_to_lark
+from llguidance import LLMatcher, regex_to_lark
 from llguidance.gbnf_to_lark import any_to_lark
 
 from tandem.workers.errors import quote
 from tandem.workers.processors.grammar.guard import try_compiling
-from tandem.workers.processors.grammar.schema import enforceable
+from tandem.workers.processors.grammar.matchers import BYTES, LIMITS, serialize
+from tandem.workers.processors.grammar.schema import enforceable, relax
 from tandem.workers.processors.vocabulary import Vocabulary
 
 CACHED_GRAMMARS = 64
-LIMITS = LLParserLimits(verbose_errors=False)
-
-_BYTES = LLTokenizer("byte", slices=[])
-# The option holds for all the grammars of a list once one of them sets it, so a client's grammar cannot unset it.
-_NO_FORCING = {"name": "no_forcing", "lark_grammar": '%llguidance {"no_forcing": true}\nstart: ""'}
 
 
 def from_json_schema(text: str) -> str:
-    return _serialize(json_schema=enforceable(text))
+    return serialize(json_schema=enforceable(text))
 
 
 def from_regex(pattern: str) -> str:
-    return _serialize(lark_grammar=f"start: /{regex_to_lark(pattern, 'dw')}/" if pattern else 'start: ""')
+    return serialize(lark_grammar=f"start: /{regex_to_lark(pattern, 'dw')}/" if pattern else 'start: ""')
 
 
 def from_grammar(text: str) -> str:
     try:
-        return _serialize(lark_grammar=any_to_lark(text))
+        return serialize(lark_grammar=any_to_lark(text))
     except Exception as error:  # the converter raises plain Exceptions
         raise ValueError(f"is neither Lark with a 'start:' rule nor GBNF: {quote(str(error))}") from None
 
@@ -40,12 +36,12 @@ def from_texts(texts: Sequence[str]) -> str:
     # As one terminal they are a trie in the lexer; as rules they would overflow a row of the parser.
     literals = " | ".join(json.dumps(text, ensure_ascii=False) for text in dict.fromkeys(texts) if text)
     start = "start: TEXT?" if "" in texts else "start: TEXT"
-    return _serialize(lark_grammar=f"{start}\nTEXT: {literals}" if literals else 'start: ""')
+    return serialize(lark_grammar=f"{start}\nTEXT: {literals}" if literals else 'start: ""')
 
 
-def _serialize(**grammar: Any) -> str:
-    """In llguidance's form, with its own jump-forward search switched off: nothing bounds that search."""
-    return json.dumps({"grammars": [grammar, _NO_FORCING]})
+def relaxed(vocabulary: Vocabulary, schemas: Sequence[dict[str, Any]]) -> list[tuple[dict[str, Any], list[str]]]:
+    """`schema.relax` for each of a client's schemas, as a server should call it."""
+    return [relax(schema) for schema in schemas]
 
 
 @lru_cache(maxsize=CACHED_GRAMMARS)
@@ -68,7 +64,7 @@ def compiled(vocabulary: Vocabulary, translate: Callable[[Any], str], source: st
 @lru_cache(maxsize=CACHED_GRAMMARS)
 def compiled_for_bytes(translate: Callable[[Any], str], source: str | tuple[str, ...]) -> LLMatcher:
     """The same for a vocabulary of single bytes. It does not raise: an error stays in the matcher."""
-    return LLMatcher(_BYTES, translate(source), log_level=0, limits=LIMITS)
+    return LLMatcher(BYTES, translate(source), log_level=0, limits=LIMITS)
 
 
 def error_message(matcher: LLMatcher) -> str:

@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass
 from typing import Any
-from urllib.parse import unquote
+
+from tandem.workers.processors.grammar.subschemas import resolve, typed
 
 MAX_BRANCHES = 64  # every pair is compared
-MAX_REF_DEPTH = 8
 _TYPES = frozenset({"null", "boolean", "number", "string", "array", "object"})
 
 
@@ -28,7 +28,7 @@ def as_any_of(node: dict[str, Any], root: dict[str, Any]) -> list[Any] | None:
     branches = node["oneOf"]
     if not isinstance(branches, list) or len(branches) > MAX_BRANCHES:
         return None
-    facts = [_facts(_resolve(branch, root), node) for branch in branches]
+    facts = [_facts(resolve(branch, root), node) for branch in branches]
     separated = []
     for branch, own in zip(branches, facts, strict=True):
         forbidden = {}
@@ -55,9 +55,9 @@ def _disjoint(one: _Facts, other: _Facts, root: dict[str, Any]) -> bool:
 
 
 def _facts(branch: dict[str, Any], parent: dict[str, Any]) -> _Facts:
-    required = [key for node in (branch, parent) for key in _typed(node, "required", list) if isinstance(key, str)]
+    required = [key for node in (branch, parent) for key in typed(node, "required", list) if isinstance(key, str)]
     closed = branch.get("additionalProperties") is False and "patternProperties" not in branch
-    return _Facts(_types(branch) & _types(parent), tuple(required), _typed(branch, "properties", dict), closed)
+    return _Facts(_types(branch) & _types(parent), tuple(required), typed(branch, "properties", dict), closed)
 
 
 def _types(node: dict[str, Any]) -> frozenset[str]:
@@ -68,24 +68,6 @@ def _types(node: dict[str, Any]) -> frozenset[str]:
 
 def _strings(node: Any, root: dict[str, Any]) -> set[str] | None:
     """The values that a schema lists, if they are all strings."""
-    node = _resolve(node, root)
-    values = [node["const"]] if "const" in node else _typed(node, "enum", list)
+    node = resolve(node, root)
+    values = [node["const"]] if "const" in node else typed(node, "enum", list)
     return set(values) if all(isinstance(value, str) for value in values) else None
-
-
-def _resolve(node: Any, root: dict[str, Any]) -> dict[str, Any]:
-    """The schema at the end of local references. For any other reference, the empty schema, which admits all."""
-    for _ in range(MAX_REF_DEPTH):
-        if not isinstance(node, dict):
-            break
-        if "$ref" not in node:
-            return node
-        start, *path = str(node["$ref"]).split("/")
-        node = root if start == "#" else None
-        for part in path:
-            node = node.get(unquote(part).replace("~1", "/").replace("~0", "~")) if isinstance(node, dict) else None
-    return {}
-
-
-def _typed(node: dict[str, Any], key: str, kind: type) -> Any:
-    return value if isinstance(value := node.get(key), kind) else kind()

@@ -10,8 +10,13 @@ from collections.abc import Iterator
 from typing import Any
 
 from tandem.workers.errors import quote
+from tandem.workers.processors.grammar.keywords import CONSTRAINING, DRAFT_3
+from tandem.workers.processors.grammar.matchers import byte_matcher
 from tandem.workers.processors.grammar.one_of import as_any_of
-from tandem.workers.processors.grammar.string_formats import FORMAT_PATTERNS, NATIVE_FORMATS
+from tandem.workers.processors.grammar.property_names import rewrite_property_names
+from tandem.workers.processors.grammar.relaxation import Relaxation
+from tandem.workers.processors.grammar.string_formats import FORMAT_PATTERNS, KNOWN_LOOK_AHEADS, NATIVE_FORMATS
+from tandem.workers.processors.grammar.subschemas import Schema, subschemas, typed
 from tandem.workers.processors.strict_json import read_json
 
 # These replace whatever the client wrote under "x-guidance", where it could switch checks off.
@@ -26,9 +31,6 @@ OPTIONS = {
 EXACT_INTEGERS = 2**53  # llguidance reads every number as a double
 
 _INT64_MAX = 2**63 - 1
-_DATA = ("const", "enum", "default", "examples", "required", "dependentRequired")
-_BY_NAME = ("properties", "patternProperties", "definitions", "$defs", "dependencies", "dependentSchemas")
-_DRAFT_3 = ("divisibleBy", "disallow", "extends")
 _NEGATED_CLASS = re.compile(r"\\.|(\[\^)(?!\])(-?)", re.DOTALL)
 _NEEDS_U_ESCAPE = re.compile(r"\\u00[01]|\\u007f|\\x[01]")
 
@@ -40,35 +42,57 @@ def enforceable(text: str) -> dict[str, Any]:
         root = {}
     if not isinstance(root, dict):
         raise ValueError(f"must be a JSON object (got {quote(root)})")
-    nodes = list(_subschemas(root))
+    own_base_uris = any(node is not root and _sets_base_uri(node) for node in subschemas(root))
+    for node in list(subschemas(root)):
+        _simplify_not(node)
+        if "propertyNames" in node:
+            rewrite_property_names(node, {} if own_base_uris else root, lambda names: enforceable(json.dumps(names)))
+    nodes = list({id(node): node for node in subschemas(root)}.values())  # a rewrite may use a schema twice
     options: dict[str, Any] = dict(OPTIONS)
     # "\u0061" would pass as a key other than "a", escape its schema, and then overwrite it.
     if any(map(_has_open_keys, nodes)) and not _NEEDS_U_ESCAPE.search(json.dumps(root)):
         options["json_allowed_escapes"] = 'nrbtf\\"'
     # An inner id changes what a reference means, and a reference into a oneOf needs it to stay where it is.
-    if "/oneOf/" not in text and not any(_sets_base_uri(node) for node in nodes[1:]):
+    if "/oneOf/" not in text and not own_base_uris:
         unions = [(node, as_any_of(node, root)) for node in nodes if "oneOf" in node and "anyOf" not in node]
         for node, branches in unions:
             if branches:
                 node["anyOf"] = branches
                 del node["oneOf"]
+    draft_3 = "draft-03" in typed(root, "$schema", str)
     for node in nodes:
-        _refuse_unenforceable(node, draft_3="draft-03" in str(root.get("$schema")))
+        _refuse_unenforceable(node, draft_3=draft_3)
         _tighten(node)
         _drop_annotations(node)
     return {**root, "x-guidance": options}
 
 
-def _subschemas(node: Any) -> Iterator[dict[str, Any]]:
-    """Any key that holds neither data nor names may hold schemas: a $ref can point anywhere."""
-    if isinstance(node, list):
-        for item in node:
-            yield from _subschemas(item)
-    elif isinstance(node, dict):
-        yield node
-        for key, value in node.items():
-            if key not in _DATA:
-                yield from _subschemas([*value.values()] if key in _BY_NAME and isinstance(value, dict) else value)
+def relax(schema: Schema) -> tuple[Schema, list[str]]:
+    """A copy that can be enforced, and the sorted keywords that were dropped somewhere in it to make it so.
+
+    It admits all that `schema` admits. This compiles the schema, so a server calls it through `compiler.relaxed`.
+    """
+    root: Schema = json.loads(json.dumps(schema))
+    return root, Relaxation(root, _compiles).run()
+
+
+def _compiles(schema: Schema) -> bool:
+    try:
+        matcher = byte_matcher(json_schema=enforceable(json.dumps(schema)))
+    except ValueError:
+        return False
+    matcher.compute_bitmask()
+    return not matcher.is_error()
+
+
+def _simplify_not(node: Schema) -> None:
+    """Generators write `not: {}` for a type without values."""
+    negated = node.get("not")
+    if negated is False:
+        del node["not"]
+    elif negated is True or (isinstance(negated, dict) and CONSTRAINING.isdisjoint(negated)):
+        del node["not"]
+        node["enum"] = []
 
 
 def _has_open_keys(node: dict[str, Any]) -> bool:
@@ -82,7 +106,7 @@ def _sets_base_uri(node: dict[str, Any]) -> bool:
 
 
 def _refuse_unenforceable(node: dict[str, Any], *, draft_3: bool) -> None:
-    if draft_3 and (old := [key for key in _DRAFT_3 if key in node]):
+    if draft_3 and (old := [key for key in DRAFT_3 if key in node]):
         raise ValueError(f"cannot be enforced: {old[0]} is a keyword of draft 3")
     least, required = node.get("minProperties"), node.get("required")
     free_keys = node.get("additionalProperties") is not False or node.get("patternProperties")
@@ -113,17 +137,24 @@ def _drop_annotations(node: dict[str, Any]) -> None:
 
 
 def _tighten(node: dict[str, Any]) -> None:
-    # A class that holds every control character is taken to hold \" and \\ too. Without NUL it is read as written.
+    if (known := KNOWN_LOOK_AHEADS.get(typed(node, "pattern", str))) and isinstance(node.get("allOf", []), list):
+        del node["pattern"]
+        node.setdefault("allOf", []).extend({"pattern": pattern} for pattern in known)
     if isinstance(node.get("pattern"), str):
-        node["pattern"] = _NEGATED_CLASS.sub(
-            lambda found: r"[^\x00" + (found[2] and r"\-") if found[1] else found[0], node["pattern"]
-        )
+        node["pattern"] = _without_nul(node["pattern"])
+    if by_pattern := typed(node, "patternProperties", dict):
+        node["patternProperties"] = {_without_nul(pattern): schema for pattern, schema in by_pattern.items()}
     if (pattern := FORMAT_PATTERNS.get(str(node.get("format")))) and isinstance(node.setdefault("allOf", []), list):
         node["allOf"].append({"pattern": pattern})
     for keys, inward in ((("minimum", "exclusiveMinimum"), 1), (("maximum", "exclusiveMaximum"), -1)):
         for key in keys:
             if isinstance(bound := node.get(key), int | float):
                 node[key] = _representable(bound, inward, integer=node.get("type") == "integer")
+
+
+def _without_nul(pattern: str) -> str:
+    """A class with every control character is taken to hold the escaped quote and backslash too, unless NUL is out."""
+    return _NEGATED_CLASS.sub(lambda found: r"[^\x00" + (found[2] and r"\-") if found[1] else found[0], pattern)
 
 
 def _representable(bound: float, inward: int, *, integer: bool) -> float:
