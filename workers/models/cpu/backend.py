@@ -6,6 +6,7 @@ import torch
 
 from tandem.workers.models.base import Batch
 from tandem.workers.models.cpu.jit.program import Program
+from tandem.workers.models.cpu.kernels.vector_math import FloatType
 from tandem.workers.models.cpu.kv_cache import KVCache
 from tandem.workers.models.cpu.packer import Packer
 from tandem.workers.models.cpu.torch_mode import BatchInvariantMode
@@ -17,11 +18,12 @@ class CpuBackend:
     device = torch.device("cpu")
     tolerance = 2e-3
 
-    def __init__(self, module: torch.nn.Module, packer: Packer) -> None:
+    def __init__(self, module: torch.nn.Module, packer: Packer, kv_type: FloatType = FloatType.FLOAT32) -> None:
+        self._kv_type = kv_type
         self._mode, self._packer = BatchInvariantMode(module, packer), packer
 
     def make_kv_cache(self, layers: Sequence[AttentionLayer]) -> KVCache:
-        self._kv_cache = KVCache(layers, self._packer.threads.size)
+        self._kv_cache = KVCache(layers, self._packer.threads.size, self._kv_type)
         self._programs = [Program(self._packer.chip, self._packer.threads) for _ in layers]
         for index, (layer, program) in enumerate(zip(layers, self._programs, strict=True)):
             queries, keys = layer.heads * layer.head_size, layer.kv_heads * layer.head_size

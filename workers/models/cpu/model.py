@@ -7,6 +7,7 @@ from numpy.typing import NDArray
 from tandem.workers.models.base import Batch
 from tandem.workers.models.cpu.jit.memory import round_up, zeros
 from tandem.workers.models.cpu.jit.program import Program
+from tandem.workers.models.cpu.kernels.vector_math import FloatType
 from tandem.workers.models.cpu.kv_cache import KVCache
 from tandem.workers.models.cpu.ops import CpuOps
 from tandem.workers.models.cpu.packer import Packer
@@ -18,9 +19,11 @@ class CpuModel:
     device = torch.device("cpu")
     recurrent_state = None
 
-    def __init__(self, architecture: Architecture, packer: Packer, max_context: int) -> None:
+    def __init__(
+        self, architecture: Architecture, packer: Packer, max_context: int, kv_type: FloatType = FloatType.FLOAT32
+    ) -> None:
         self.vocab_size, self.max_context = architecture.vocab_size, max_context
-        self.kv_cache = KVCache(architecture.attention_layers, packer.threads.size)
+        self.kv_cache = KVCache(architecture.attention_layers, packer.threads.size, kv_type)
         self.block_bytes = self.kv_cache.block_bytes
         self._program = Program(packer.chip, packer.threads)
         ops = CpuOps(self._program, self.kv_cache)

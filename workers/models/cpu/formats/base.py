@@ -20,7 +20,6 @@ from tandem.workers.models.cpu.kernels.inputs import InputFormat
 PADDING = 64  # columns and depth are padded with zeros to a multiple of this
 PLANES = 4
 BAND_ROWS = 288  # rows whose sums stay on the stack between chunks
-CACHE_LINE = 64
 
 
 @dataclass(frozen=True)

@@ -10,10 +10,11 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from tandem.workers.models.cpu.formats.base import CACHE_LINE, PADDING, PLANES, Packed, WeightFormat, pad_rows
+from tandem.workers.models.cpu.formats.base import PADDING, PLANES, Packed, WeightFormat, pad_rows
 from tandem.workers.models.cpu.jit.chip import Chip
 from tandem.workers.models.cpu.jit.emit import F32, I32, Function, Pointer, Value, Variable
 from tandem.workers.models.cpu.jit.kernel import Bytes, Int, Kernel
+from tandem.workers.models.cpu.jit.memory import CACHE_LINE
 from tandem.workers.models.cpu.kernels.inputs import CHUNK
 from tandem.workers.models.cpu.kernels.vector_math import FLOAT_TYPES, FloatType
 

@@ -18,11 +18,11 @@ from operator import or_
 import torch
 
 from tandem.workers.checkpoint.quantized import BlockQuantized, Scheme
-from tandem.workers.models.cpu.formats.base import CACHE_LINE, PLANES, Packed, WeightFormat, pad_rows
+from tandem.workers.models.cpu.formats.base import PLANES, Packed, WeightFormat, pad_rows
 from tandem.workers.models.cpu.jit.chip import Chip
 from tandem.workers.models.cpu.jit.emit import F32, I8, I16, I32, Function, Pointer, Value
 from tandem.workers.models.cpu.jit.kernel import Bytes, Int, Kernel
-from tandem.workers.models.cpu.jit.memory import round_up
+from tandem.workers.models.cpu.jit.memory import CACHE_LINE, round_up
 from tandem.workers.models.cpu.kernels.dot import Quads, bit_field, dot_products, look_up_bytes
 from tandem.workers.models.cpu.kernels.inputs import CHUNK, Int8Inputs
 from tandem.workers.models.cpu.kernels.vector_math import FloatType
@@ -31,7 +31,7 @@ STEP, QUADS = 32, 8
 CHUNK_STEPS = CHUNK // STEP
 FIELDS = ("scales", "offsets", "sub_scales", "sub_offsets")  # of a block's header, in their order
 PACK_WEIGHTS = 2**21  # read from a checkpoint at a time
-PREFETCH_BYTES = 768  # how far ahead of its use each plane is fetched
+PREFETCH_BYTES = 1024  # how far ahead of its use each plane is fetched
 
 
 @dataclass(frozen=True)
@@ -218,7 +218,7 @@ class _Unpacked:
 
 def _tile_rows(chip: Chip) -> int:
     """The most rows whose sums for two vectors of columns fit in registers."""
-    return 8 if chip.registers == 32 else 4
+    return 8 if chip.registers == 32 else 6
 
 
 @Kernel

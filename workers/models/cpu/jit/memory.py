@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
+CACHE_LINE = 64
 HUGE_PAGE = 2 * 2**20
 
 

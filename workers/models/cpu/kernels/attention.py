@@ -10,9 +10,9 @@ from dataclasses import dataclass
 
 from tandem.workers.models.base import BLOCK_SIZE
 from tandem.workers.models.cpu.jit.emit import F32, I32, Function, Pointer, Value, Variable, vector
-from tandem.workers.models.cpu.jit.kernel import Float, Floats, Int, Ints, Kernel
-from tandem.workers.models.cpu.jit.memory import round_up
-from tandem.workers.models.cpu.kernels.vector_math import VECTOR, exp
+from tandem.workers.models.cpu.jit.kernel import Bytes, Float, Floats, Int, Ints, Kernel
+from tandem.workers.models.cpu.jit.memory import CACHE_LINE, round_up
+from tandem.workers.models.cpu.kernels.vector_math import VECTOR, FloatType, exp
 
 TILE_QUERIES = 6  # queries that share one pass over the keys and values
 SCORES_PER_BLOCK = TILE_QUERIES * BLOCK_SIZE
@@ -59,6 +59,7 @@ def rotate(
 def store_kv(
     f: Function,
     head_size: int,
+    kind: FloatType,
     *,
     unit: Value,
     qkv: Floats,
@@ -69,27 +70,30 @@ def store_kv(
     starts: Ints,
     tables: Ints,
     table_width: Int,
-    cache: Floats,
+    cache: Bytes,
     block_size: Int,
     layer_offset: Int,
 ) -> None:
     """Store the keys and values of one head of one span."""
     span, head, padded = unit // kv_heads, unit % kv_heads, round_up(head_size, VECTOR)
+    keys = kind.typed(f.stack(F32, padded))
     with f.loop(starts[span], starts[span + 1]) as row:
         block, slot = tables[span * table_width + positions[row] // BLOCK_SIZE], positions[row] % BLOCK_SIZE
-        page = cache + block * block_size + layer_offset + head * page_size(head_size)
+        page = kind.typed(cache) + block * block_size + layer_offset + head * page_size(head_size)
         key = qkv + row * width + (heads + head) * head_size
+        keys.store(kind.narrow(key.load(head_size)))
         with f.loop(0, head_size) as depth:
-            page[depth * BLOCK_SIZE + slot] = key[depth]
-        (page + (slot + BLOCK_SIZE) * padded).store((key + kv_heads * head_size).load(head_size))
+            page[depth * BLOCK_SIZE + slot] = keys[depth]
+        (page + (slot + BLOCK_SIZE) * padded).store(kind.narrow((key + kv_heads * head_size).load(head_size)))
 
 
 @dataclass(frozen=True)
 class Context:
     """The tokens that any query of a tile sees: positions `first` to `last`, both included."""
 
+    kind: FloatType
     pages: Pointer
-    half: int  # floats of a page's keys, and of its values
+    half: int  # numbers in a page's keys, and of its values
     block_size: Value
     table: Pointer
     first: Value
@@ -121,6 +125,7 @@ class Context:
 def attend(
     f: Function,
     head_size: int,
+    kind: FloatType,
     *,
     unit: Value,
     thread: Value,
@@ -132,7 +137,7 @@ def attend(
     starts: Ints,
     tables: Ints,
     table_width: Int,
-    cache: Floats,
+    cache: Bytes,
     block_size: Int,
     layer_offset: Int,
     splits: Int,
@@ -156,7 +161,8 @@ def attend(
     with f.loop(unit % splits * TILE_QUERIES, total, splits * TILE_QUERIES) as start:
         count = (total - start).min(TILE_QUERIES)
         context = Context(
-            pages=cache + layer_offset + kv_head * page_size(head_size),
+            kind=kind,
+            pages=kind.typed(cache) + layer_offset + kv_head * page_size(head_size),
             half=BLOCK_SIZE * padded,
             block_size=block_size,
             table=tables + span * table_width,
@@ -184,7 +190,7 @@ def attend(
 
 
 def _score(f: Function, context: Context, head_size: int, queries: Pointer, count: int) -> None:
-    padded, unroll = round_up(head_size, VECTOR), math.gcd(head_size, STREAMS)
+    padded, unroll = round_up(head_size, VECTOR), math.gcd(head_size, STREAMS * 4 // context.kind.size)
     with f.loop(*context.blocks) as block:
         keys, prefetches = context.page(block), context.prefetches(block, values=False)
         sums = [Variable(f.floats(0, BLOCK_SIZE)) for _ in range(count)]
@@ -192,7 +198,7 @@ def _score(f: Function, context: Context, head_size: int, queries: Pointer, coun
             for part in prefetches:
                 (part + start * (BLOCK_SIZE // STREAMS)).prefetch()
             for step in range(unroll):
-                column = (keys + start * BLOCK_SIZE + step * BLOCK_SIZE).load(BLOCK_SIZE)
+                column = context.kind.load(keys + start * BLOCK_SIZE + step * BLOCK_SIZE, BLOCK_SIZE)
                 for query, total in enumerate(sums):
                     total.set(f.fma(column, (queries + start)[query * padded + step], total.get()))
         for query, total in enumerate(sums):
@@ -241,6 +247,12 @@ def _add_values(f: Function, context: Context, padded: int, outputs: Pointer, co
     step = max(
         size for size in (VECTOR, 2 * VECTOR, 4 * VECTOR) if size == VECTOR or (size <= capacity and padded % size == 0)
     )
+
+    def add(sums: list[Variable], values: Pointer, weights: Pointer, slot: Value) -> None:
+        value = context.kind.load(values + slot * padded, step)
+        for query, total in enumerate(sums):
+            total.set(f.fma(value, (weights + slot)[query * BLOCK_SIZE], total.get()))
+
     with f.loop(*context.blocks) as block:
         values, prefetches = context.page(block) + context.half, context.prefetches(block, values=True)
         weights = context.scores + block * SCORES_PER_BLOCK
@@ -249,11 +261,16 @@ def _add_values(f: Function, context: Context, padded: int, outputs: Pointer, co
         with f.loop(0, padded, step) as depth:
             places = [outputs + depth + query * padded for query in range(count)]
             sums = [Variable(place.load(step)) for place in places]
-            with f.loop(first, end) as slot:
+            run = min(
+                BLOCK_SIZE, max(1, STREAMS * CACHE_LINE // (step * context.kind.size))
+            )  # slots to a line of each part
+            whole = (end - first).equals(BLOCK_SIZE)
+            with f.when(whole), f.loop(0, BLOCK_SIZE, run) as start:
                 for part in prefetches:
-                    (part + (depth * BLOCK_SIZE + slot * step) // STREAMS).prefetch()
-                value = (values + slot * padded + depth).load(step)
-                for query, total in enumerate(sums):
-                    total.set(f.fma(value, (weights + slot)[query * BLOCK_SIZE], total.get()))
+                    (part + (depth * BLOCK_SIZE + start * step) // STREAMS).prefetch()
+                for offset in range(run):
+                    add(sums, values + depth, weights, start + offset)
+            with f.loop(whole.where(end, first), end) as slot:
+                add(sums, values + depth, weights, slot)
             for place, total in zip(places, sums, strict=True):
                 place.store(total.get())

@@ -67,6 +67,14 @@ class FloatType(Enum):
     def size(self) -> int:
         return 4 if self is FloatType.FLOAT32 else 2
 
+    def typed(self, address: Pointer) -> Pointer:
+        """The address, counting in these numbers."""
+        return address.cast(F32 if self is FloatType.FLOAT32 else I16)
+
+    def narrow(self, values: Value) -> Value:
+        """Float32 values as they are stored. Nothing is stored as bfloat16."""
+        return values if self is FloatType.FLOAT32 else to_float16(values)
+
     def load(self, address: Pointer, lanes: int = 0) -> Value:
         """Consecutive numbers, widened to float32."""
         if self is FloatType.FLOAT32:

@@ -8,6 +8,7 @@ import pytest
 from tandem.workers.models.cpu.formats import base, lines
 from tandem.workers.models.cpu.formats.floats import FloatFormat
 from tandem.workers.models.cpu.formats.int8 import Int8Format
+from tandem.workers.models.cpu.formats.low_bit import LowBitFormat
 from tandem.workers.models.cpu.jit import kernel as jit
 from tandem.workers.models.cpu.jit import thread_pool
 from tandem.workers.models.cpu.jit.chip import Chip, host
@@ -17,8 +18,11 @@ from tandem.workers.models.cpu.jit.program import Program
 from tandem.workers.models.cpu.kernels import attention, rowwise, vector_math
 from tandem.workers.models.cpu.kernels.inputs import Int16Inputs
 from tandem.workers.models.cpu.kernels.vector_math import FloatType
+from tests.workers.models.schemes import SCHEMES
 
 ELF_MACHINES = {
+    Chip.of("x86_64-unknown-linux-gnu", "skylake-avx512", "+avx2,+fma,+f16c,+avx512bw"): 62,
+    Chip.of("x86_64-unknown-linux-gnu", "alderlake", "+avx2,+fma,+f16c,+avxvnni"): 62,
     Chip.of("x86_64-unknown-linux-gnu", "icelake-server", "+avx2,+fma,+f16c,+avx512bw,+avx512vnni"): 62,
     Chip.of("aarch64-unknown-linux-gnu", "neoverse-n1", "+neon,+dotprod"): 183,
 }
@@ -26,7 +30,9 @@ KERNELS = [
     (thread_pool.run_calls,),
     (thread_pool.help_forever,),
     (rowwise.gather,),
-    *((kernel, 64) for kernel in (attention.rotate, attention.store_kv, attention.attend)),
+    (attention.rotate, 64),
+    *((kernel, 64, FloatType.FLOAT16) for kernel in (attention.store_kv, attention.attend)),
+    *((base.multiply, LowBitFormat(SCHEMES[name])) for name in ("Q8_0", "MXFP4")),
     *((kernel, Int16Inputs()) for kernel in (rowwise.copy, rowwise.rms_norm, rowwise.silu_mul)),
     *((lines.pack, form, FloatType.FLOAT16) for form in (FloatFormat(FloatType.FLOAT16), Int8Format())),
     *(
