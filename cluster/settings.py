@@ -12,6 +12,7 @@ from pydantic_settings import BaseSettings, SettingsConfigDict, SettingsError
 
 from tandem.cluster.engine_class import DEFAULT_ENGINE
 from tandem.cluster.settings_file import read_settings
+from tandem.workers.checkpoint.hub import is_local
 from tandem.workers.config import EngineConfig, model_flag, worker_flag
 from tandem.workers.errors import StartupError, explain, quote
 from tandem.workers.fields import FlagGroup
@@ -112,11 +113,11 @@ class Settings(BaseSettings, GatewaySettings, EngineConfig):
         return self
 
     def engine_config(self) -> EngineConfig:
-        """The engine's part. On a joined cluster a folder is named in full: workers start in another one."""
+        """The engine's part. On a joined cluster a path is given in full: workers start in another folder."""
         values = {name: getattr(self, name) for name in EngineConfig.model_fields}
         for name, source in (("model", self.model), ("draft", self.draft_model)):
-            if source and self.address and os.path.isdir(folder := os.path.expanduser(source)):
-                values[name] = os.path.abspath(folder)
+            if source and self.address and is_local(source):
+                values[name] = os.path.abspath(os.path.expanduser(source))
         return EngineConfig(**values)
 
     def shared(self) -> dict[str, Any]:

@@ -16,7 +16,9 @@ model_flag, worker_flag = FlagGroup("Model"), FlagGroup("Workers")
 class EngineConfig(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True)
 
-    model: str = model_flag(DEFAULT_MODEL, "The target: a hub id or a folder.", metavar="ID_OR_DIR", min_length=1)
+    model: str = model_flag(
+        DEFAULT_MODEL, "The target: a hub id, a folder or a GGUF.", metavar="ID_OR_PATH", min_length=1
+    )
     draft: str | None = model_flag(
         None, "A model, ngram or none. Default: ngram, or the default model's draft.", metavar="SOURCE", min_length=1
     )

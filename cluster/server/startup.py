@@ -14,7 +14,7 @@ from tandem.cluster.engine_class import DEFAULT_ENGINE
 from tandem.cluster.messages import Overview, State
 from tandem.cluster.router.placement import make_config, place
 from tandem.cluster.settings import Settings
-from tandem.workers.checkpoint.hub import WEIGHT_FILES, fetch
+from tandem.workers.checkpoint.hub import fetch, locate
 from tandem.workers.errors import StartupError, Unavailable
 from tandem.workers.models.machine import usable_cores
 
@@ -40,7 +40,7 @@ def download(settings: Settings) -> Preprocessor | None:
     if settings.address or settings.engine != DEFAULT_ENGINE:
         return None
     models = filter(None, [settings.model, settings.draft_model])
-    missing = [name for name in models if not any(fetch(name, weights=False).glob(WEIGHT_FILES[0]))]
+    missing = [name for name in models if not locate(name, weights=False).has_weights]
     if not missing:
         return None
     preprocessor = load_preprocessor(settings)  # a draft that does not fit is refused before gigabytes arrive

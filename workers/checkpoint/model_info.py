@@ -1,15 +1,13 @@
 """What is known of a model without its weights: tokenizer, sizes, end tokens, sampling defaults."""
 
-import json
 from dataclasses import dataclass, field
 from functools import cached_property
-from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
+from tandem.workers.checkpoint.base import open_checkpoint
 from tandem.workers.checkpoint.hf_types import PreTrainedConfig, PreTrainedTokenizerBase
-from tandem.workers.checkpoint.hub import fetch
 from tandem.workers.checkpoint.token_bytes import TokenBytes
-from tandem.workers.errors import StartupError, one_line, quote
+from tandem.workers.errors import StartupError, quote
 
 SAMPLING_DEFAULTS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length")
@@ -31,17 +29,9 @@ class ModelInfo:
 
     @classmethod
     def load(cls, name: str) -> Self:
-        folder = fetch(name, weights=False)
-        from transformers import AutoConfig, AutoTokenizer
-
-        try:
-            config = AutoConfig.from_pretrained(folder, trust_remote_code=False).get_text_config()
-            tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-            generation = _read_json(folder / "generation_config.json")
-        except Exception as error:  # transformers has no single exception type for a folder that it cannot read
-            raise StartupError(f"model {quote(name)} cannot be read: {one_line(error)}") from None
-        if not getattr(tokenizer, "is_fast", False):
-            raise StartupError(f"model {quote(name)} needs a tokenizer.json: save its tokenizer with transformers")
+        checkpoint = open_checkpoint(name, weights=False)
+        config, tokenizer = checkpoint.config.get_text_config(), checkpoint.tokenizer()
+        generation = checkpoint.generation_config()
         ends = generation.get("eos_token_id", getattr(config, "eos_token_id", None))
         ends = [*(ends if isinstance(ends, list) else [ends]), tokenizer.eos_token_id]
         return cls(
@@ -57,7 +47,9 @@ class ModelInfo:
         """Refuse a draft whose ids mean other tokens. Either vocabulary may be the longer one."""
         ours, theirs = ({i: token for token, i in info.tokenizer.get_vocab().items()} for info in (self, draft))
         for token_id in sorted(ours.keys() & theirs.keys()):
-            if ours[token_id] != theirs[token_id]:
+            if ours[token_id] == theirs[token_id] or token_id >= min(self.vocab_size, draft.vocab_size):
+                continue
+            if self.token_bytes.token(token_id) != draft.token_bytes.token(token_id):  # GGUF spells some in another way
                 raise StartupError(
                     f"draft {quote(draft.name)} has another tokenizer than {quote(self.name)} (token {token_id} is "
                     f"{quote(theirs[token_id])}, not {quote(ours[token_id])}): use a draft of its family, or 'ngram'"
@@ -67,7 +59,3 @@ class ModelInfo:
 def context_of(config: PreTrainedConfig) -> int:
     sizes = (getattr(config.get_text_config(), key, None) for key in CONTEXT_KEYS)
     return next(filter(None, sizes), FALLBACK_CONTEXT)
-
-
-def _read_json(path: Path) -> dict[str, Any]:
-    return dict(json.loads(path.read_bytes())) if path.is_file() else {}

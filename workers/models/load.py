@@ -4,26 +4,26 @@ from pathlib import Path
 
 import torch
 
+from tandem.workers.checkpoint.base import StoredWeights, open_checkpoint
 from tandem.workers.checkpoint.hf_types import PreTrainedConfig
-from tandem.workers.checkpoint.hub import fetch
 from tandem.workers.checkpoint.model_info import context_of
-from tandem.workers.checkpoint.weights import Weights
 from tandem.workers.config import EngineConfig
 from tandem.workers.errors import StartupError, quote
 from tandem.workers.models.architectures import architecture_of
 from tandem.workers.models.base import Model
 from tandem.workers.models.cuda.load import load_on_gpu, wants_gpu
 from tandem.workers.models.machine import free_ram, usable_cores
-from tandem.workers.models.support import read_config
+from tandem.workers.models.support import check_config
 
 ROUNDED_BYTES = {"int8": 1.04, "int4": 0.6}  # of one weight, with its share of a scale
 
 
 def load_model(name: str, config: EngineConfig, *, draft: bool = False) -> Model:
-    """A hub id or a folder as a model without a KV cache yet. On CPU a draft's weights are rounded to 8 bits."""
-    folder = fetch(name)
-    model_config = read_config(name, folder)
-    weights = Weights(name, folder)
+    """A checkpoint as a model without a KV cache yet. On CPU a draft's weights are rounded to 8 bits."""
+    check_config(name, open_checkpoint(name, weights=False).config)
+    checkpoint = open_checkpoint(name)
+    weights, model_config = checkpoint.weights(), checkpoint.config
+    folder = checkpoint.path
     max_context = min(context_of(model_config), config.max_context or context_of(model_config))
     if wants_gpu(config):
         return load_on_gpu(folder, model_config, weights, max_context, config)
@@ -41,7 +41,12 @@ def _check_memory(name: str, needed: int) -> None:
 
 
 def _load_on_cpu(
-    folder: Path, model_config: PreTrainedConfig, weights: Weights, max_context: int, threads: int, quantize: str | None
+    folder: Path,
+    model_config: PreTrainedConfig,
+    weights: StoredWeights,
+    max_context: int,
+    threads: int,
+    quantize: str | None,
 ) -> Model:
     from tandem.workers.models.cpu.jit.chip import host
     from tandem.workers.models.cpu.jit.thread_pool import thread_pool_of

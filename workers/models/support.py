@@ -20,9 +20,13 @@ def read_config(name: str, folder: Path) -> PreTrainedConfig:
         config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
     except Exception as error:  # transformers has no one type for a folder that it cannot read
         raise StartupError(f"model {quote(name)} cannot be read: {one_line(error)}") from None
+    check_config(name, config)
+    return config
+
+
+def check_config(name: str, config: PreTrainedConfig) -> None:
     if reason := _unsupported_feature(config):
         raise refusal(name, config, reason)
-    return config
 
 
 def check_batch(batch: Batch, vocab_size: int, max_context: int, blocks: int) -> None:

@@ -27,6 +27,8 @@ def cos_sin_cache(config: PreTrainedConfig, positions: int, layer_type: str | No
         from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
         frequencies, scale = ROPE_INIT_FUNCTIONS[rope["rope_type"]](config, layer_type=layer_type)
+    if divisors := getattr(config, "rope_frequency_factors", None):  # how a GGUF file states Llama 3's scaling
+        frequencies = frequencies / torch.tensor(divisors)
     angles = torch.arange(positions).float()[:, None] * frequencies.float()
     return torch.cat([angles.cos(), angles.sin()], 1) * scale
 

@@ -4,8 +4,8 @@ from pathlib import Path
 
 import torch
 
+from tandem.workers.checkpoint.base import StoredWeights
 from tandem.workers.checkpoint.hf_types import PreTrainedConfig
-from tandem.workers.checkpoint.weights import Weights
 from tandem.workers.config import EngineConfig
 from tandem.workers.errors import StartupError, one_line, quote
 from tandem.workers.models.architectures import architecture_of
@@ -44,7 +44,7 @@ def open_gpu() -> torch.device:
 
 
 def load_on_gpu(
-    folder: Path, model_config: PreTrainedConfig, weights: Weights, max_context: int, config: EngineConfig
+    folder: Path, model_config: PreTrainedConfig, weights: StoredWeights, max_context: int, config: EngineConfig
 ) -> Model:
     if config.quantize:
         raise StartupError(f"quantize {config.quantize!r} works on CPU only: leave it out, or use --device cpu")
@@ -63,7 +63,7 @@ def load_on_gpu(
 def build(
     folder: Path,
     model_config: PreTrainedConfig,
-    weights: Weights,
+    weights: StoredWeights,
     max_context: int,
     device: torch.device,
     dtype: torch.dtype,

@@ -1,0 +1,57 @@
+"""What a checkpoint gives, whether it is a folder of safetensors or a GGUF file."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Protocol
+
+from tandem.workers.checkpoint.folder import FolderCheckpoint
+from tandem.workers.checkpoint.hf_types import PreTrainedConfig, PreTrainedTokenizerBase
+from tandem.workers.checkpoint.hub import locate
+
+if TYPE_CHECKING:
+    import torch
+
+    from tandem.workers.checkpoint.quantized import Weight
+
+
+class StoredWeights(Protocol):
+    """A checkpoint's tensors, under their names in transformers."""
+
+    name: str
+    parameters: int
+    stored_bytes: int  # in memory, without rounding
+
+    @property
+    def dtype(self) -> torch.dtype: ...
+
+    def __contains__(self, key: str) -> bool: ...
+
+    def read(self, key: str, *shape: int) -> torch.Tensor: ...
+
+    def read_weight(self, key: str, outputs: int, inputs: int) -> Weight: ...
+
+
+class Checkpoint(Protocol):
+    """Whatever is wrong with its files is a `StartupError`."""
+
+    name: str  # as the user gave it
+    path: Path
+    config: PreTrainedConfig
+
+    def tokenizer(self) -> PreTrainedTokenizerBase: ...
+
+    def generation_config(self) -> dict[str, Any]:
+        """End tokens and sampling defaults, under their keys in generation_config.json."""
+
+    def weights(self) -> StoredWeights: ...
+
+
+def open_checkpoint(name: str, revision: str | None = None, *, weights: bool = True) -> Checkpoint:
+    """Without `weights`, none are downloaded, and none may be read."""
+    files = locate(name, revision, weights=weights)
+    if files.path.is_dir():
+        return FolderCheckpoint(name, files.path)
+    from tandem.workers.checkpoint.gguf.checkpoint import GgufCheckpoint
+
+    return GgufCheckpoint(name, files.path, whole=files.has_weights)

@@ -1,0 +1,50 @@
+"""A folder that transformers wrote, as a checkpoint."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from tandem.workers.checkpoint.hf_types import PreTrainedTokenizerBase
+from tandem.workers.errors import StartupError, one_line, quote
+
+if TYPE_CHECKING:
+    from tandem.workers.checkpoint.weights import Weights
+
+
+class FolderCheckpoint:
+    def __init__(self, name: str, path: Path) -> None:
+        from transformers import AutoConfig
+
+        self.name, self.path = name, path
+        with self._refusing():
+            self.config = AutoConfig.from_pretrained(path, trust_remote_code=False)
+
+    def tokenizer(self) -> PreTrainedTokenizerBase:
+        from transformers import AutoTokenizer
+
+        with self._refusing():
+            tokenizer = AutoTokenizer.from_pretrained(self.path, trust_remote_code=False)
+        if not getattr(tokenizer, "is_fast", False):
+            raise StartupError(f"model {quote(self.name)} needs a tokenizer.json: save its tokenizer with transformers")
+        return tokenizer
+
+    def generation_config(self) -> dict[str, Any]:
+        path = self.path / "generation_config.json"
+        with self._refusing():
+            return dict(json.loads(path.read_bytes())) if path.is_file() else {}
+
+    def weights(self) -> Weights:
+        from tandem.workers.checkpoint.weights import Weights
+
+        return Weights(self.name, self.path)
+
+    @contextmanager
+    def _refusing(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:  # transformers has no one type for a folder that it cannot read
+            raise StartupError(f"model {quote(self.name)} cannot be read: {one_line(error)}") from None
