@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import torch
@@ -54,6 +54,10 @@ class Quantized(ABC):
     def __len__(self) -> int:
         return self.shape[0]
 
+    def __getitem__(self, rows: slice) -> "Weight":
+        """Consecutive rows as a weight of their own, such as one expert of a stack."""
+        return self.dequantize(rows)
+
     @abstractmethod
     def dequantize(self, rows: slice = slice(None)) -> Tensor:
         """Those rows as float32."""
@@ -69,6 +73,14 @@ class BlockQuantized(Quantized):
     @property
     def bits(self) -> int:
         return self.scheme.bits
+
+    def __getitem__(self, rows: slice) -> "BlockQuantized":
+        kept = range(len(self))[rows]
+
+        def read(part: slice) -> Blocks:
+            return self.read(slice(kept[part].start, kept[part].stop))
+
+        return replace(self, shape=(len(kept), self.shape[1]), read=read)
 
     def dequantize(self, rows: slice = slice(None)) -> Tensor:
         scheme, blocks = self.scheme, self.read(rows)

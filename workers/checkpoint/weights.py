@@ -56,8 +56,9 @@ class Weights:
             raise StartupError(f"model {quote(self.name)} has {key} as {tensor.dtype}: use an unquantized checkpoint")
         return tensor
 
-    def read_weight(self, key: str, outputs: int, inputs: int) -> Weight:
-        return self.read(key, outputs, inputs)
+    def read_weight(self, key: str, *shape: int) -> Weight:
+        """A stack of experts, [experts, outputs, inputs], is returned as one matrix."""
+        return self.read(key, *shape).flatten(0, -2)
 
 
 def _shards(folder: Path) -> list[Path]:

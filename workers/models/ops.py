@@ -5,9 +5,9 @@ they launch kernels, under graph capture or not. An architecture must therefore 
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol, TypeAlias
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import torch
 from torch import Tensor
@@ -16,6 +16,7 @@ from tandem.workers.checkpoint.quantized import Weight
 
 Activation: TypeAlias = Any  # [rows, size], in the device's own type
 Linear: TypeAlias = Any  # a weight and its bias, in one of the device's weight formats
+Experts: TypeAlias = Any  # a layer's router and experts, likewise
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -35,6 +36,20 @@ class AttentionLayer:
 class RMSNorm:
     weight: Tensor
     epsilon: float
+
+
+@dataclass(frozen=True, slots=True)
+class Routing:
+    """A row goes to the `top_k` experts with the largest logits, which are weighted by the logits' softmax."""
+
+    top_k: int
+    renormalize: bool  # the softmax is over the chosen experts, and not over all
+
+
+class ExpertWeights(NamedTuple):
+    gate: Weight
+    up: Weight
+    down: Weight
 
 
 class Ops(Protocol):
@@ -64,6 +79,12 @@ class Ops(Protocol):
     def gelu_mul(self, gate_up: Activation) -> Activation:
         """gelu(gate) * up, with GELU's tanh approximation."""
 
+    def moe(self, x: Activation, experts: Experts, residual: Activation) -> Activation:
+        """The weighted sum of down(silu(gate(x)) * up(x)) over each row's experts, plus `residual`, which it replaces.
+
+        `x` comes from `rms_norm`. Of experts with equal logits, the first is chosen.
+        """
+
     def logit_rows(self, x: Activation) -> Activation:
         """Says that from here on only the rows that want logits matter. The device may drop the others."""
 
@@ -75,8 +96,11 @@ class Tensors(Protocol):
 
     def read(self, key: str, *shape: int) -> Tensor: ...
 
-    def read_weight(self, key: str, outputs: int, inputs: int) -> Weight:
-        """A linear layer's weight, which may be quantized."""
+    def read_weight(self, key: str, *shape: int) -> Weight:
+        """A linear layer's weight, which may be quantized.
+
+        `shape` is [outputs, inputs], or [experts, outputs, inputs] for a stack, which is returned as one matrix.
+        """
 
 
 class WeightLoader(ABC):
@@ -117,6 +141,10 @@ class WeightLoader(ABC):
     def pack(
         self, weights: Sequence[Weight], biases: Sequence[Tensor | None], *, gated: bool, table: bool
     ) -> Linear: ...
+
+    @abstractmethod
+    def pack_experts(self, router: Weight, experts: Iterable[ExpertWeights], routing: Routing) -> Experts:
+        """The router is never rounded, since a small error in its logits picks another expert."""
 
 
 def _are_equal(a: Weight, b: Weight) -> bool:

@@ -64,19 +64,32 @@ GEMMA3 = {
     },
 }
 VISION = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1, "image_size": 32}
-FUSED = LLAMAS | {
-    "smollm3": ("smollm3", {"no_rope_layers": [0, 1], "use_sliding_window": True, "sliding_window": 17}),
-    "granite": ("granite", {"attention_bias": True, "mlp_bias": True, "head_dim": None, **MULTIPLIERS}),
-    "gemma3": ("gemma3_text", GEMMA3),
-    "gemma3 with vision": ("gemma3", dict.fromkeys(SIZES) | {"text_config": SIZES | GEMMA3, "vision_config": VISION}),
+QWEN_EXPERTS = {"num_experts": 70, "num_experts_per_tok": 3, "moe_intermediate_size": 20}
+MIXTURES = {
+    "mixtral": ("mixtral", {**EXPERTS, "sliding_window": 21}),
+    "qwen3_moe": ("qwen3_moe", {**QWEN_EXPERTS, "num_experts": 5, "norm_topk_prob": True, "mlp_only_layers": [1]}),
+    "qwen3_moe, not renormalized": ("qwen3_moe", {**QWEN_EXPERTS, "decoder_sparse_step": 2}),
+    "granitemoe": ("granitemoe", {**EXPERTS, **MULTIPLIERS, "intermediate_size": 301, "head_dim": None}),
 }
+FUSED = (
+    LLAMAS
+    | MIXTURES
+    | {
+        "smollm3": ("smollm3", {"no_rope_layers": [0, 1], "use_sliding_window": True, "sliding_window": 17}),
+        "granite": ("granite", {"attention_bias": True, "mlp_bias": True, "head_dim": None, **MULTIPLIERS}),
+        "gemma3": ("gemma3_text", GEMMA3),
+        "gemma3 with vision": (
+            "gemma3",
+            dict.fromkeys(SIZES) | {"text_config": SIZES | GEMMA3, "vision_config": VISION},
+        ),
+    }
+)
 OTHERS = {
     "llama with gelu": ("llama", {"hidden_act": "gelu"}),
     "gemma2": ("gemma2", {"sliding_window": 11, "attn_logit_softcapping": 2.0, "query_pre_attn_scalar": 9}),
     "gpt2": ("gpt2", {"scale_attn_by_inverse_layer_idx": True, "num_key_value_heads": None, "head_dim": None}),
     "stablelm": ("stablelm", {"head_dim": None, "partial_rotary_factor": 0.5}),  # passes no keywords to attention
     "deepseek_v3": ("deepseek_v3", LATENT),  # values narrower than keys
-    "mixtral": ("mixtral", EXPERTS),
     "phimoe": ("phimoe", {"sliding_window": 13, **EXPERTS}),  # its window is in the mask alone
     "gpt_oss": ("gpt_oss", {"sliding_window": 9, **EXPERTS, **rope("default")}),  # attention sinks
 }

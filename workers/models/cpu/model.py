@@ -29,10 +29,15 @@ class CpuModel:
         ops = CpuOps(self._program, self.kv_cache)
         self._logits = architecture.compute_logits(ops, architecture.forward(ops))
         del ops.row_bytes[self._logits.buffer]  # each pass gets new logits, which its caller keeps
-        self._row_bytes, self.weight_bytes = ops.row_bytes, ops.weight_bytes
+        self._row_bytes, self.weight_bytes, self._mixtures = ops.row_bytes, ops.weight_bytes, ops.mixtures
         self._capacity = 0
         self._buffers: dict[str, NDArray[np.uint8]] = {}
         self._addresses: dict[str, int] = {}
+
+    @property
+    def bytes_read(self) -> int:
+        """The weights that the last pass read. Of a mixture, more rows read more than one row's `weight_bytes`."""
+        return self.weight_bytes + sum(experts.bytes_read - experts.nbytes for experts in self._mixtures)
 
     def allocate(self, blocks: int) -> None:
         self.kv_cache.allocate(blocks)

@@ -6,6 +6,7 @@ from weakref import WeakValueDictionary
 
 from torch import Tensor
 
+from tandem.workers.models.cpu.experts import Experts
 from tandem.workers.models.cpu.formats.base import PADDING, pad_rows
 from tandem.workers.models.cpu.jit.kernel import Kernel
 from tandem.workers.models.cpu.jit.memory import round_up
@@ -28,7 +29,7 @@ class Rows:
 
 @dataclass
 class Deferred:
-    """An op that only `linear` can take. Its kernel then writes straight into the product's input format."""
+    """An op that only `linear` and `moe` can take. Its kernel then writes straight into the product's input format."""
 
     count: str
     write: WriteInputs
@@ -37,7 +38,8 @@ class Deferred:
 class CpuOps:
     def __init__(self, program: Program, kv_cache: KVCache) -> None:
         self.row_bytes: dict[str, int] = {}  # each buffer that the program needs, and its size for one row
-        self.weight_bytes = 0  # that one pass reads
+        self.weight_bytes = 0  # that a pass of one row reads
+        self.mixtures: list[Experts] = []
         self._program, self._kv_cache = program, kv_cache
         self._live: WeakValueDictionary[str, Rows] = WeakValueDictionary()
 
@@ -63,8 +65,7 @@ class CpuOps:
         inputs = x if isinstance(x, Deferred) else self._defer(rowwise.copy, x, x.width)
         out = residual or self._rows("linear", x.count, weight.width)
         weight.add_product(self._program, inputs.write, rows=x.count, out=out.buffer, accumulate=residual is not None)
-        self.row_bytes |= {name: max(size, self.row_bytes.get(name, 0)) for name, size in weight.row_bytes.items()}
-        self.weight_bytes += weight.nbytes
+        self._account_for(weight)
         return out
 
     def attention(self, qkv: Rows, layer: int, cos_sin_cache: Tensor | None, qk_norm: RMSNorm | None) -> Rows:
@@ -97,12 +98,23 @@ class CpuOps:
     def gelu_mul(self, gate_up: Rows) -> Deferred:
         return self._defer(rowwise.gelu_mul, gate_up, gate_up.width // 2)
 
+    def moe(self, x: Deferred, experts: Experts, residual: Rows) -> Rows:
+        assert experts.width == residual.width
+        experts.add_mixture(self._program, x.write, rows=x.count, out=residual.buffer)
+        self._account_for(experts)
+        self.mixtures.append(experts)
+        return residual
+
     def logit_rows(self, x: Rows) -> Rows:
         out = self._rows("logit rows", "wanted", x.width)
         self._program.add(
             rowwise.gather, units=out.count, source=x.buffer, indices="logit_rows", width=x.width, out=out.buffer
         )
         return out
+
+    def _account_for(self, weights: Linear | Experts) -> None:
+        self.row_bytes |= {name: max(size, self.row_bytes.get(name, 0)) for name, size in weights.row_bytes.items()}
+        self.weight_bytes += weights.nbytes
 
     def _defer(self, kernel: Kernel, x: Rows, width: int, **arguments: Argument) -> Deferred:
         def write(inputs: InputFormat, buffer: str) -> None:

@@ -1,6 +1,6 @@
 """The CPU's weight loader: it chooses each weight's format, and packs it."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, groupby
 from typing import NamedTuple
@@ -9,6 +9,7 @@ import numpy as np
 from torch import Tensor
 
 from tandem.workers.checkpoint.quantized import BlockQuantized, Quantized, Weight
+from tandem.workers.models.cpu.experts import Experts
 from tandem.workers.models.cpu.formats.base import PADDING, PLANES, WeightFormat
 from tandem.workers.models.cpu.formats.floats import FloatFormat
 from tandem.workers.models.cpu.formats.int8 import Int8Format
@@ -21,7 +22,7 @@ from tandem.workers.models.cpu.jit.program import Argument, Program
 from tandem.workers.models.cpu.jit.thread_pool import ThreadPool
 from tandem.workers.models.cpu.kernels.vector_math import FLOAT_TYPES
 from tandem.workers.models.cpu.matrix import Linear, Matrix
-from tandem.workers.models.ops import Tensors, WeightLoader
+from tandem.workers.models.ops import ExpertWeights, Routing, Tensors, WeightLoader
 
 PAGE = 4096
 
@@ -73,6 +74,13 @@ class Packer(WeightLoader):
             order = weight.input_order if isinstance(weight, BlockQuantized) else None
             parts.append(_Part(weight, bias, first, form, () if order is None else tuple(order.tolist())))
         return Linear([self._matrix(list(same)) for _, same in groupby(parts, lambda p: (p.format, p.input_order))])
+
+    def pack_experts(self, router: Weight, experts: Iterable[ExpertWeights], routing: Routing) -> Experts:
+        # As floats even if it is stored quantized, so that its inputs are not rounded either.
+        floats, form = self._choose_format(router if isinstance(router, Tensor) else router.dequantize(), None)
+        packed = [(self.pack([gate, up], gated=True), self.pack([down])) for gate, up, down in experts]
+        gate_up, down = zip(*packed, strict=True)
+        return Experts(Linear([self._matrix([_Part(floats, None, 0, form, ())])]), gate_up, down, routing)
 
     def _choose_format(self, weight: Weight, bits: int | None) -> tuple[Weight, WeightFormat]:
         if bits and bits < 8 and bits < (weight.bits if isinstance(weight, Quantized) else 16):

@@ -1,6 +1,6 @@
 """The ops on a GPU: torch's matrix products and our Triton kernels, launched on one batch's layout."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -11,7 +11,8 @@ from tandem.workers.checkpoint.quantized import Weight
 from tandem.workers.models.cuda import rowwise
 from tandem.workers.models.cuda.kv_cache import KVCache
 from tandem.workers.models.cuda.layout import Layout
-from tandem.workers.models.ops import RMSNorm, Tensors, WeightLoader
+from tandem.workers.models.cuda.moe import DenseExperts
+from tandem.workers.models.ops import ExpertWeights, RMSNorm, Routing, Tensors, WeightLoader
 
 
 @dataclass(frozen=True, slots=True)
@@ -64,6 +65,9 @@ class CudaOps:
     def gelu_mul(self, gate_up: Tensor) -> Tensor:
         return rowwise.gelu_mul(gate_up)
 
+    def moe(self, x: Tensor, experts: DenseExperts, residual: Residual) -> Residual:
+        return Residual(residual.hidden, experts.mix(x, self._layout.slots))
+
     def logit_rows(self, x: Tensor | Residual) -> Tensor | Residual:
         return x  # a graph has a fixed number of rows, so they are selected after it
 
@@ -85,6 +89,15 @@ class CudaLoader(WeightLoader):
             return DenseLinear(self._join(weights), None)
         filled = [torch.zeros(len(own)) if bias is None else bias for own, bias in zip(weights, biases, strict=True)]
         return DenseLinear(self._join(weights), self._join(filled))
+
+    def pack_experts(self, router: Weight, experts: Iterable[ExpertWeights], routing: Routing) -> DenseExperts:
+        (count, hidden), each = router.shape, list(experts)
+        return DenseExperts(
+            self.constant(router if isinstance(router, Tensor) else router.dequantize()),
+            self._join([part for expert in each for part in (expert.gate, expert.up)]).view(count, -1, hidden),
+            self._join([expert.down for expert in each]).view(count, hidden, -1),
+            routing,
+        )
 
     def _join(self, parts: Sequence[Weight]) -> Tensor:
         lengths = [len(part) for part in parts]

@@ -19,6 +19,9 @@ FUSED = {
     "mistral": {"sliding_window": 3, "num_attention_heads": 4, "num_key_value_heads": 2, "num_hidden_layers": 1},
     "qwen3": {"head_dim": 20, "tie_word_embeddings": True, "num_attention_heads": 3, "num_hidden_layers": 1},
     "smollm3": {"no_rope_layers": [0], "num_hidden_layers": 1},
+    "mixtral": {"num_local_experts": 3, "num_experts_per_tok": 2, "num_hidden_layers": 1},
+    "qwen3_moe": {"num_experts": 5, "num_experts_per_tok": 3, "moe_intermediate_size": 20, "num_hidden_layers": 1},
+    "granitemoe": {**zoo.MULTIPLIERS, "num_local_experts": 2, "num_experts_per_tok": 1, "num_hidden_layers": 1},
     "granite": {**zoo.MULTIPLIERS, "num_hidden_layers": 1},
     "gemma3_text": {**zoo.GEMMA3, "head_dim": 16, "sliding_window": 3},
 }

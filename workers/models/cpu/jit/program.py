@@ -50,12 +50,16 @@ class Program:
         self._table[self._positions] = np.array([parameters[name] for name in self._names], np.int64)[self._sources]
         self.threads.run(self._address, len(self._table) // CALL_WORDS, alone=work < SHARED_WORK)
 
+    def keep(self, array: NDArray[Any]) -> int:
+        """The array's address, which holds for as long as the program lives."""
+        self._arrays.append(array)
+        return array.ctypes.data
+
     def _append(self, argument: Argument) -> None:
         if isinstance(argument, str):
             self._parameters[len(self._words)] = argument
             self._words.append(0)
         elif isinstance(argument, np.ndarray):
-            self._arrays.append(argument)
-            self._words.append(argument.ctypes.data)
+            self._words.append(self.keep(argument))
         else:
             self._words.append(int(argument or 0))
