@@ -8,7 +8,7 @@ from tandem.workers.fields import FlagGroup
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 DEFAULT_DRAFT = "HuggingFaceTB/SmolLM2-135M-Instruct"
-NGRAM, NO_DRAFT = "ngram", "none"
+SELF, NGRAM, NO_DRAFT = "self", "ngram", "none"
 
 model_flag, worker_flag = FlagGroup("Model"), FlagGroup("Workers")
 
@@ -20,7 +20,13 @@ class EngineConfig(BaseModel):
         DEFAULT_MODEL, "The target: a hub id, a folder or a GGUF.", metavar="ID_OR_PATH", min_length=1
     )
     draft: str | None = model_flag(
-        None, "A model, ngram or none. Default: ngram, or the default model's draft.", metavar="SOURCE", min_length=1
+        None,
+        "A model, self, ngram or none. Default: the default model's draft, else self or ngram.",
+        metavar="SOURCE",
+        min_length=1,
+    )
+    self_draft: Literal["auto", "off"] = model_flag(
+        "auto", "Also draft with a 4-bit copy of the target where it fits.", metavar="auto|off"
     )
     quantize: Literal["int8", "int4"] | None = model_flag(
         None, "Round the target's weights to fewer bits.", metavar="int8|int4"
@@ -34,6 +40,9 @@ class EngineConfig(BaseModel):
         1.0, "The part of its device's memory that each plans on. Default: its share.", gt=0, le=1
     )
     kv_cache_tokens: int | None = worker_flag(None, "Tokens in the KV cache of each. Default: from memory.", ge=2)
+    kv_cache_dtype: Literal["float32", "float16"] | None = worker_flag(
+        None, "On a CPU. Default: float16 for GGUF, int4 and quantized checkpoints.", metavar="float32|float16"
+    )
     step_tokens: int | None = worker_flag(None, "Most prompt tokens in one step. Default: 256; 1024 on a GPU.", ge=1)
     max_sequences: int = worker_flag(256, "Most choices that each runs at once.", ge=1)
 
@@ -45,4 +54,4 @@ class EngineConfig(BaseModel):
     @property
     def draft_model(self) -> str | None:
         """The draft model's id or folder, if proposals come from one."""
-        return None if self.draft_source in (NGRAM, NO_DRAFT) else self.draft_source
+        return None if self.draft_source in (SELF, NGRAM, NO_DRAFT) else self.draft_source

@@ -12,6 +12,7 @@ from tandem.workers.engine import SpeculativeEngine
 from tandem.workers.frontend.preprocessor import Preprocessor, context_limit
 from tandem.workers.models.base import BLOCK_SIZE
 from tandem.workers.models.load import load_model
+from tandem.workers.models.self_draft import SelfDraft
 from tandem.workers.processors.registry import Registry
 from tandem.workers.protocol import Failed, Finished, Progress
 from tandem.workers.request import Request
@@ -119,20 +120,29 @@ def resumed(engine, other, after_steps, **fields):
     return result
 
 
-def assemble(model_info, target, draft, config, plugins=None, seed=0):
+def assemble(model_info, target, draft, config, plugins=None, seed=0, self_draft=None):
     registry = Registry.load({})
     for name, cls in (plugins or {}).items():
         registry.add(name, cls)
     engine = SpeculativeEngine()
-    engine.assemble(config, Preprocessor(model_info, registry, context_limit(model_info, config)), target, draft, seed)
+    engine.assemble(
+        config,
+        Preprocessor(model_info, registry, context_limit(model_info, config)),
+        target,
+        draft,
+        seed,
+        self_draft=self_draft,
+    )
     return engine
 
 
-def make_engine(model, draft="none", plugins=None, *, exact_draft=False, **settings):
+def make_engine(model, draft="none", plugins=None, *, exact_draft=False, with_copy=False, **settings):
     """With `exact_draft` the draft keeps its precision, so a target as its own draft is always right."""
     config = EngineConfig(model=model, draft=draft, **{"kv_cache_tokens": 4096, **settings})
     drafter = load_model(draft, config, draft=not exact_draft) if config.draft_model else None
-    return assemble(load_model_info(model), load_model(model, config), drafter, config, plugins)
+    target = load_model(model, config)
+    copy = SelfDraft(load_model(model, config, self_draft=True), target) if with_copy or draft == "self" else None
+    return assemble(load_model_info(model), target, drafter, config, plugins, self_draft=copy)
 
 
 class TableModel:
@@ -164,6 +174,17 @@ class TableModel:
         return torch.from_numpy(self.table[before, batch.token_ids][batch.logit_rows])
 
 
+class TableCopy(TableModel):
+    """A table of its own over the target's cache."""
+
+    def __init__(self, table, target):
+        super().__init__(table)
+        self.target = target
+
+    def allocate(self, blocks):
+        self.pool = self.target.pool
+
+
 @cache
 def letters_model_info(letters):
     """Token 0 is the end, and each further token is one of `letters`."""
@@ -178,9 +199,11 @@ def letters_model_info(letters):
     return ModelInfo("letters", tokenizer, len(names), 256, (0,))
 
 
-def table_engine(table, draft="none", plugins=None, letters="abc ", seed=0, **settings):
-    """`draft` is 'none', 'ngram', a table or a model."""
+def table_engine(table, draft="none", plugins=None, letters="abc ", seed=0, copy=None, **settings):
+    """`draft` is 'none', 'ngram', a table or a model. `copy` is the table of a self draft."""
     named = isinstance(draft, str)
     config = EngineConfig(model="letters", draft=draft if named else "table", **settings)
     drafter = None if named else TableModel(draft) if isinstance(draft, np.ndarray) else draft
-    return assemble(letters_model_info(letters), TableModel(table), drafter, config, plugins, seed)
+    target = TableModel(table)
+    self_draft = None if copy is None else TableCopy(copy, target)
+    return assemble(letters_model_info(letters), target, drafter, config, plugins, seed, self_draft)

@@ -6,26 +6,21 @@ from typing import ClassVar
 
 import torch
 
-from tandem.workers.config import NO_DRAFT, EngineConfig
+from tandem.workers.config import EngineConfig
 from tandem.workers.engine.admission import Admission
 from tandem.workers.engine.capacity import Backoff, provision
+from tandem.workers.engine.proposers import make_drafter
 from tandem.workers.errors import Overloaded, RequestError
 from tandem.workers.frontend.preprocessor import Preprocessor
-from tandem.workers.models.base import BLOCK_SIZE, Batch, Model
+from tandem.workers.models.base import Batch, Model
 from tandem.workers.models.load import load_model
+from tandem.workers.models.self_draft import load_self_draft
 from tandem.workers.protocol import EngineStats, Failed, Finished, Job, Output, Piece
 from tandem.workers.request import Request
 from tandem.workers.sampling.sampler import Sampler
 from tandem.workers.scheduling.block_pool import BlockPool
 from tandem.workers.scheduling.scheduler import Scheduler
 from tandem.workers.scheduling.sequence import Sequence
-from tandem.workers.speculation.costs import DRAFT_ROWS, TARGET_ROWS, CostCurve
-from tandem.workers.speculation.drafter import Drafter
-from tandem.workers.speculation.planner import Planner
-from tandem.workers.speculation.proposer import Proposer
-from tandem.workers.speculation.proposers.draft_model import DraftModelProposer
-from tandem.workers.speculation.proposers.forced import ForcedTextProposer
-from tandem.workers.speculation.proposers.lookup import NgramProposer, PredictionProposer
 from tandem.workers.speculation.scheduled import Scheduled
 from tandem.workers.speculation.verifier import Verdict, Verifier
 
@@ -76,7 +71,8 @@ class SpeculativeEngine:
         preprocessor = Preprocessor.load(config)
         target = load_model(config.model, config)
         draft = load_model(config.draft_model, config, draft=True) if config.draft_model else None
-        self.assemble(config, preprocessor, target, draft)
+        self_draft = load_self_draft(config, target, draft, preprocessor.max_context)
+        self.assemble(config, preprocessor, target, draft, self_draft=self_draft)
 
     def assemble(
         self,
@@ -86,6 +82,7 @@ class SpeculativeEngine:
         draft: Model | None,
         seed: int | None = None,
         *,
+        self_draft: Model | None = None,
         as_gpu: bool = False,
     ) -> None:
         """Set up around models that are already loaded. `seed` fixes what unseeded requests draw.
@@ -96,17 +93,12 @@ class SpeculativeEngine:
         model_info, device = preprocessor.model_info, target.device
         self.capacity = provision(config, preprocessor.max_context, target, draft)
         blocks, step_tokens = self.capacity.blocks, self.capacity.step_tokens
-        target_cost = CostCurve.measure(target, TARGET_ROWS, blocks * BLOCK_SIZE)
         sampler = Sampler(device, seed, as_gpu=as_gpu)
         self.scheduler: Scheduler[Sequence] = Scheduler(BlockPool(blocks), step_tokens, config.max_sequences)
         self._backoff = Backoff(self.scheduler)
-        proposers: list[Proposer] = [PredictionProposer()]
-        if config.draft_source != NO_DRAFT:
-            proposers = [ForcedTextProposer(), *proposers, NgramProposer()]
-        if draft:
-            cost = CostCurve.measure(draft, DRAFT_ROWS, blocks * BLOCK_SIZE)
-            proposers.append(DraftModelProposer(draft, cost, target.vocab_size, sampler, self.scheduler))
-        self.drafter = Drafter(proposers, Planner(target_cost, proposers), self.scheduler)
+        if self_draft:
+            self_draft.allocate(blocks)
+        self.drafter = make_drafter(config, target, draft, self_draft, sampler, self.scheduler)
         self.verifier = Verifier(sampler, model_info.token_bytes, all_positions=as_gpu or device.type != "cpu")
         self._admission = Admission(model_info, preprocessor.chains)
         self._fingerprints = preprocessor.registry.fingerprints()

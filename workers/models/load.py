@@ -15,11 +15,11 @@ from tandem.workers.models.cuda.load import load_on_gpu, wants_gpu
 from tandem.workers.models.machine import free_ram, usable_cores
 from tandem.workers.models.support import check_config
 
-ROUNDED_BYTES = {"int8": 1.04, "int4": 0.6}  # of one weight, with its share of a scale
+ROUNDED_BYTES = {"int8": 1.04, "int4": 0.6, "draft": 0.75}  # of one weight, with its share of a scale
 
 
-def load_model(name: str, config: EngineConfig, *, draft: bool = False) -> Model:
-    """A checkpoint as a model without a KV cache yet. On CPU a draft's weights are rounded to 8 bits."""
+def load_model(name: str, config: EngineConfig, *, draft: bool = False, self_draft: bool = False) -> Model:
+    """A checkpoint as a model without a KV cache yet. On CPU a draft's weights are rounded to 5 bits."""
     check_config(name, open_checkpoint(name, weights=False).config)
     checkpoint = open_checkpoint(name)
     weights, model_config = checkpoint.weights(), checkpoint.config
@@ -27,9 +27,23 @@ def load_model(name: str, config: EngineConfig, *, draft: bool = False) -> Model
     max_context = min(context_of(model_config), config.max_context or context_of(model_config))
     if wants_gpu(config):
         return load_on_gpu(folder, model_config, weights, max_context, config)
-    quantize = "int8" if draft else config.quantize
+    quantize = "draft" if draft else "int4" if self_draft else config.quantize
+    prefers_float16 = (
+        config.quantize == "int4"
+        or weights.stored_bytes < 1.5 * weights.parameters
+        or checkpoint.path.suffix == ".gguf"
+    )
+    kv_dtype = "float16" if draft else config.kv_cache_dtype or ("float16" if prefers_float16 else "float32")
     _check_memory(name, int(weights.parameters * ROUNDED_BYTES[quantize]) if quantize else weights.stored_bytes)
-    return _load_on_cpu(folder, model_config, weights, max_context, config.threads or usable_cores(), quantize)
+    return _load_on_cpu(
+        folder, model_config, weights, max_context, config.threads or usable_cores(), quantize, kv_dtype
+    )
+
+
+def weight_sizes(name: str) -> tuple[int, int]:
+    """A model's parameters, and their bytes as they are stored."""
+    weights = open_checkpoint(name).weights()
+    return weights.parameters, weights.stored_bytes
 
 
 def _check_memory(name: str, needed: int) -> None:
@@ -47,20 +61,22 @@ def _load_on_cpu(
     max_context: int,
     threads: int,
     quantize: str | None,
+    kv_dtype: str,
 ) -> Model:
     from tandem.workers.models.cpu.jit.chip import host
     from tandem.workers.models.cpu.jit.thread_pool import thread_pool_of
+    from tandem.workers.models.cpu.kernels.vector_math import FloatType
     from tandem.workers.models.cpu.model import CpuModel
-    from tandem.workers.models.cpu.packer import INT4, INT8, Packer
+    from tandem.workers.models.cpu.packer import PRECISIONS, Packer
 
     torch.set_num_threads(1)  # the kernels use the cores, and torch's idle threads would spin on them
-    packer = Packer(weights, host(), thread_pool_of(threads), {"int8": INT8, "int4": INT4}.get(quantize or ""))
+    packer = Packer(weights, host(), thread_pool_of(threads), PRECISIONS.get(quantize or ""))
     if family := architecture_of(model_config):
-        return CpuModel(family(model_config, packer, max_context), packer, max_context)
+        return CpuModel(family(model_config, packer, max_context), packer, max_context, FloatType(kv_dtype))
     # Imported late: transformers' modelling code takes seconds.
     from tandem.workers.models.cpu.backend import CpuBackend
     from tandem.workers.models.transformers_loader import load_module
     from tandem.workers.models.transformers_model import TransformersModel
 
     module = load_module(weights.name, folder, model_config, weights.dtype)
-    return TransformersModel(weights.name, module, CpuBackend(module, packer), max_context)
+    return TransformersModel(weights.name, module, CpuBackend(module, packer, FloatType(kv_dtype)), max_context)

@@ -52,6 +52,7 @@ class Row:
     position: int  # in the answer
     chain: Chain  # the sequence's own for the target, a fork for a proposer
     history: Tokens | None  # None if the chain is empty
+    seed: int | None = None  # used if the request has none
 
 
 class Sampler:
@@ -114,10 +115,12 @@ class Sampler:
         if any(top_k) or min(top_p) < 1 or max(floor) > -math.inf:
             self._kernels.truncate(logits, top_k, top_p, floor)
 
+    def new_seed(self) -> int:
+        return self._random.getrandbits(64)
+
     def _key(self, row: Row) -> int | None:
         request = row.request
         if temperature(request) == 0:
             return None
-        if request.seed is None:
-            return self._random.getrandbits(64)
-        return shared_key(request.seed, row.choice, row.position)
+        seed = row.seed if request.seed is None else request.seed
+        return self.new_seed() if seed is None else shared_key(seed, row.choice, row.position)

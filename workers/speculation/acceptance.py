@@ -36,9 +36,9 @@ class AcceptanceRates:
 class Forecast:
     """What to expect of a proposer that has a cost, before it is run."""
 
-    def __init__(self, proposer: str, rates: AcceptanceRates) -> None:
+    def __init__(self, proposer: str, priors: tuple[float, ...], rates: AcceptanceRates) -> None:
         self._rates = rates
-        self._recent = deque((Category(proposer, prior) for prior in MODEL_PRIORS), RECENT)
+        self._recent = deque((Category(proposer, prior) for prior in priors), RECENT)
         self._rate_if_free = {True: 0.9, False: 0.5}  # where the free proposal was right, and where it was wrong
         self.update()
 

@@ -21,7 +21,11 @@ class Drafter:
         """Fill in each entry's proposals. The first token of an answer has none, which keeps TTFT low."""
         decoding = [entry for entry in batch if entry.samples and entry.count == 1]
         self.planner.begin(sum(entry.count for entry in batch), max(1, len(decoding)))
-        drafts = growing = [draft for entry in decoding if (draft := _start(entry))]
+        self.grow([draft for entry in decoding if (draft := _start(entry))])
+
+    def grow(self, drafts: list[Draft]) -> None:
+        """Add proposals to each draft for as long as they pay."""
+        growing = drafts
         while growing:
             growing = [draft for draft in self._append(self._next(growing)) if len(draft.tokens) < draft.limit]
         self.fork_failures += sum(draft.forked_chain.failures for draft in drafts if draft.forked_chain is not None)

@@ -19,11 +19,11 @@ class Planner:
     def __init__(self, target_cost: CostCurve, proposers: Iterable[Proposer]) -> None:
         self.target_cost = target_cost
         self.rates = AcceptanceRates()
-        self.forecasts = {each.name: Forecast(each.name, self.rates) for each in proposers if each.cost}
+        self.forecasts = {each.name: Forecast(each.name, each.priors, self.rates) for each in proposers if each.cost}
         self.rows = 0  # of the target's pass, as planned so far
         self._plain_speed = self._speed = 0.0  # tokens a second: without speculation, and with it
         self._tokens = self._plain_tokens = 1.0  # made recently, and what plain steps would have made in that time
-        self._probe_seconds = 0.0
+        self._probe_seconds = dict.fromkeys(self.forecasts, 0.0)  # that each proposer may spend
 
     def begin(self, rows: int, decoding: int) -> None:
         """Start on a step that has `rows` rows before any proposal, for `decoding` sequences."""
@@ -37,7 +37,8 @@ class Planner:
         """Learn from a step in which every sequence was decoding."""
         self._tokens = SPEED_UP_DECAY * self._tokens + tokens
         self._plain_tokens = SPEED_UP_DECAY * self._plain_tokens + self._plain_speed * seconds
-        self._probe_seconds += PROBE_SHARE * seconds
+        for name in self._probe_seconds:
+            self._probe_seconds[name] += PROBE_SHARE * seconds
 
     def record(self, entry: Scheduled, tokens: list[int]) -> None:
         """Score each proposal that verification reached against the token that came."""
@@ -61,16 +62,19 @@ class Planner:
         """The drafts for which a proposer that has a cost is worth running. This is decided before it draws."""
         cost = proposer.cost
         assert cost
-        lags = {draft: lag for draft in drafts if (lag := proposer.lag(draft)) is not None}
+        ready = [draft for draft in drafts if proposer.is_ready(draft)]
+        lags = {draft: lag for draft in drafts if draft not in ready and (lag := proposer.lag(draft)) is not None}
         able = [draft for draft in lags if not self.prefers_free(proposer, draft)]
         row_price = self._price(len(drafts)) / len(drafts)
         gains = {draft: self._gain(proposer, draft, lags[draft], row_price) for draft in able if not draft.fixed}
         ranked = sorted(gains, key=gains.__getitem__, reverse=True)
         if count := self.best_count([gains[draft] for draft in ranked], lambda rows: self._speed * cost(rows)):
-            self._probe_seconds = 0.0
-        elif ranked and not ranked[0].tokens and (seconds := cost(lags[ranked[0]] + 1)) <= self._probe_seconds:
-            count, self._probe_seconds = 1, self._probe_seconds - seconds
-        return [draft for draft in able if draft.fixed] + ranked[:count]
+            self._probe_seconds[proposer.name] = 0.0
+        elif ranked and not ranked[0].entry.proposals:
+            left = self._probe_seconds[proposer.name] - cost(lags[ranked[0]] + 1)
+            if left >= 0:
+                count, self._probe_seconds[proposer.name] = 1, left
+        return ready + [draft for draft in able if draft.fixed] + ranked[:count]
 
     def prefers_free(self, proposer: Proposer, draft: Draft) -> bool:
         """Whether the draft has a free proposal that is as good as this proposer's would be, less its time."""

@@ -1,10 +1,11 @@
 """What a source of proposals must provide, and what it is given."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tandem.workers.processors.chain import Chain
 from tandem.workers.scheduling.sequence import Sequence
+from tandem.workers.speculation.acceptance import MODEL_PRIORS
 from tandem.workers.speculation.costs import CostCurve
 from tandem.workers.speculation.scheduled import Proposal, Scheduled
 
@@ -19,6 +20,7 @@ class Draft:
     survival: float = 1.0  # the probability that all its proposals so far are accepted
     free: tuple[Proposal, ...] = ()  # those for the next position that cost nothing, best first
     forked_chain: Chain | None = None
+    parent: "Draft | None" = None
 
     @property
     def sequence(self) -> Sequence:
@@ -37,8 +39,13 @@ class Draft:
     def chain(self) -> Chain:
         """A fork of the sequence's processors, so that proposals never reach their state."""
         if self.forked_chain is None:
-            self.forked_chain = self.sequence.chain.fork()
+            self.forked_chain = (self.parent or self.sequence).chain.fork()
         return self.forked_chain
+
+    def branch(self) -> "Draft":
+        """A draft that goes on from this one's tokens, and whose own proposals the target never sees."""
+        entry = replace(self.entry, proposals=[], draft_tokens=list(self.tokens))
+        return Draft(entry, self.limit - 1, fixed=False, parent=self)
 
 
 class Proposer(ABC):
@@ -49,6 +56,7 @@ class Proposer(ABC):
 
     name: str  # keys its acceptance statistics
     cost: CostCurve | None = None  # of one call of `propose`; None if it is free, and so is always called
+    priors = MODEL_PRIORS  # with a cost: the priors of its categories
 
     @abstractmethod
     def propose(self, drafts: list[Draft]) -> dict[Draft, Proposal]:
@@ -60,3 +68,7 @@ class Proposer(ABC):
     def lag(self, draft: Draft) -> int | None:
         """Rows that it must compute for this draft besides the last token's. None if it cannot propose."""
         return 0
+
+    def is_ready(self, draft: Draft) -> bool:
+        """Whether it has already paid for this draft's next proposal."""
+        return False

@@ -35,6 +35,7 @@ class Scheduled:
     proposals: list[Proposal] = field(default_factory=list)
     draft_tokens: list[int] = field(default_factory=list)
     proposer_state: dict[object, Any] = field(default_factory=dict)  # by proposer, for this step only
+    seed: int | None = None  # if set, proposers draw for an unseeded request with this seed's noise
 
     def __post_init__(self) -> None:
         self.length = len(self.sequence.tokens)
@@ -63,4 +64,4 @@ class Scheduled:
         """The sampler's input for the token after the first `ahead` draft tokens."""
         job = self.sequence.job
         position = self.length - len(job.prompt) + ahead
-        return Row(job.request, self.sequence.index, position, chain, self.history(ahead) if chain else None)
+        return Row(job.request, self.sequence.index, position, chain, self.history(ahead) if chain else None, self.seed)

@@ -51,12 +51,12 @@ def others(tiny_model, tiny_draft, tmp_path_factory):
     stranger = str(write_tiny_model(tmp_path_factory.mktemp("stranger"), seed=9))
     return [
         make_engine(tiny_model, draft, PLUGINS, **settings)
-        for draft in (tiny_draft, tiny_model, stranger, "ngram")
+        for draft in (tiny_draft, tiny_model, stranger, "ngram", "self")
         for settings in ({}, {"kv_cache_tokens": 128, "step_tokens": 7})
-    ]
+    ] + [make_engine(tiny_model, tiny_draft, PLUGINS, with_copy=True, kv_cache_tokens=size) for size in (128, 4096)]
 
 
-@given(st.lists(st.tuples(requests, speculation), min_size=1, max_size=4), st.integers(0, 7))
+@given(st.lists(st.tuples(requests, speculation), min_size=1, max_size=4), st.integers(0, 11))
 @settings(max_examples=60)
 def test_no_draft_batch_cache_or_preemption_changes_an_answer(reference, others, batch, which):
     together = run(others[which], *(fields | drafting for fields, drafting in batch))
@@ -64,7 +64,7 @@ def test_no_draft_batch_cache_or_preemption_changes_an_answer(reference, others,
         assert outcome(result) == outcome(ask(reference, **fields))
 
 
-@given(requests, speculation, st.integers(0, 8), st.integers(0, 7), st.integers(0, 7))
+@given(requests, speculation, st.integers(0, 8), st.integers(0, 11), st.integers(0, 11))
 @settings(max_examples=60)
 def test_moving_to_another_engine_changes_no_answer(reference, others, fields, drafting, steps, first, second):
     moved = resumed(others[first], others[second], steps, **fields, **drafting)

@@ -47,11 +47,22 @@ def test_the_fused_path_imports_no_modelling_code(folder_of):
     subprocess.run([sys.executable, "-c", script, folder_of("llama yarn")], check=True)
 
 
-def test_a_draft_is_rounded_as_a_quantized_target_is(folder_of):
+def test_a_draft_is_rounded_more_than_int8_and_less_than_int4(folder_of):
     name, tokens = str(folder_of("llama")), zoo.some_tokens(20)
-    draft = zoo.logits_of(load_model(name, CPU, draft=True), tokens)
-    assert zoo.same_bits(draft, zoo.logits_of(load_model(name, EngineConfig(device="cpu", quantize="int8")), tokens))
-    assert not zoo.same_bits(draft, zoo.logits_of(load_model(name, CPU), tokens))
+    exact = zoo.logits_of(load_model(name, CPU), tokens)
+    int8, int4 = (load_model(name, EngineConfig(device="cpu", quantize=bits)) for bits in ("int8", "int4"))
+    errors = [(zoo.logits_of(model, tokens) - exact).std() for model in (int8, load_model(name, CPU, draft=True), int4)]
+    assert 0 < errors[0] < errors[1] < errors[2] < exact.std()  # unrelated logits would differ by 1.4 deviations
+
+
+@pytest.mark.parametrize("name", ["llama", "gpt2"])
+def test_a_float16_kv_cache_is_half_the_size_and_nearly_exact(folder_of, name):
+    wide, narrow = (
+        load_model(str(folder_of(name)), EngineConfig(device="cpu", kv_cache_dtype=t)) for t in (None, "float16")
+    )
+    assert narrow.block_bytes * 2 == wide.block_bytes
+    exact, close = (zoo.logits_of(model, zoo.some_tokens(70)) for model in (wide, narrow))
+    assert 0 < (close - exact).std() < 2e-3 * exact.std()
 
 
 @pytest.mark.parametrize(("asked", "given"), [(None, zoo.CONTEXT), (4, 4), (10**6, zoo.CONTEXT)])

@@ -188,6 +188,21 @@ def test_giving_rows_only_to_proposals_that_look_likely_is_exact(draft):
     assert p_value(engine, "plain", samples=4 * SAMPLES, draft_tokens=None) > THRESHOLD
 
 
+@pytest.mark.parametrize("case", ["plain", "hard_mix"])
+@pytest.mark.parametrize("rule", ["rejection", "shared_noise"])
+@pytest.mark.parametrize("sequences", [1, 1024])
+def test_a_self_draft_is_exact_alone_with_its_look_ahead_and_in_a_batch(case, rule, sequences):
+    copy = TARGET + np.random.default_rng(6).normal(0, 0.7, TARGET.shape)
+    settings = {"max_sequences": sequences, "step_tokens": 8192, "max_context": 32}
+    engine = table_engine(TARGET, copy + DRAFTS["good"] - TARGET, {"momentum": Momentum}, copy=copy, **settings)
+    [self_draft] = (proposer for proposer in engine.drafter.proposers if proposer.name == "self")
+    self_draft.look_ahead.planner.best_count = lambda gains, price: len(gains)
+    is_ready, hits = self_draft.is_ready, []
+    self_draft.is_ready = lambda draft: hits.append(is_ready(draft)) or hits[-1]
+    assert p_value(engine, case, seeded=rule == "shared_noise") > THRESHOLD
+    assert any(hits) == (sequences == 1)
+
+
 def test_a_verifier_that_skips_the_processors_on_proposals_is_caught(monkeypatch):
     correct = Scheduled.row
 
@@ -201,9 +216,11 @@ def test_a_verifier_that_skips_the_processors_on_proposals_is_caught(monkeypatch
 def test_a_verifier_that_uses_the_unprocessed_q_is_caught(monkeypatch):
     correct = DraftModelProposer._sample
 
-    def with_raw_q(self, drafts, logits):
+    def with_raw_q(self, drafts, rows, logits):
         raw = dict(zip(drafts, logits.softmax(-1), strict=True))
-        return {draft: replace(proposal, q=raw[draft]) for draft, proposal in correct(self, drafts, logits).items()}
+        return {
+            draft: replace(proposal, q=raw[draft]) for draft, proposal in correct(self, drafts, rows, logits).items()
+        }
 
     monkeypatch.setattr(DraftModelProposer, "_sample", with_raw_q)
     assert p_value(engine_with("good"), "frequency") < THRESHOLD
@@ -212,8 +229,8 @@ def test_a_verifier_that_uses_the_unprocessed_q_is_caught(monkeypatch):
 def test_a_proposer_that_drops_a_proposal_after_seeing_it_is_caught(monkeypatch):
     correct = DraftModelProposer._sample
 
-    def only_the_likeliest(self, drafts, logits):
-        return {draft: it for draft, it in correct(self, drafts, logits).items() if it.q[it.token] == it.q.max()}
+    def only_the_likeliest(self, drafts, rows, logits):
+        return {draft: it for draft, it in correct(self, drafts, rows, logits).items() if it.q[it.token] == it.q.max()}
 
     monkeypatch.setattr(DraftModelProposer, "_sample", only_the_likeliest)
     assert p_value(engine_with("good"), "plain") < THRESHOLD

@@ -93,7 +93,7 @@ def test_a_draft_that_turns_bad_later_is_soon_left_out():
 
 
 def test_a_free_proposal_gives_way_to_a_draft_that_is_right_more_often_at_the_same_positions():
-    model = SimpleNamespace(name="model", cost=CostCurve({1: 0.004}))
+    model = SimpleNamespace(name="model", priors=MODEL_PRIORS, cost=CostCurve({1: 0.004}))
     planner = Planner(CostCurve({1: 0.1}), [model])
     draft = SimpleNamespace(free=[Proposal(0, Category("ngram", 12 / 15.5))], fixed=False)
     categories = cycle(Category("model", prior) for prior in MODEL_PRIORS)

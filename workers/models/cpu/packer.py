@@ -36,6 +36,7 @@ class Precision:
 
 
 INT8, INT4 = Precision(8, 8), Precision(4, 6)
+PRECISIONS = {"int8": INT8, "int4": INT4, "draft": Precision(5, 6)}
 
 
 class _Part(NamedTuple):

@@ -48,6 +48,8 @@ def load_on_gpu(
 ) -> Model:
     if config.quantize:
         raise StartupError(f"quantize {config.quantize!r} works on CPU only: leave it out, or use --device cpu")
+    if config.kv_cache_dtype:
+        raise StartupError("kv_cache_dtype works on CPU only: a GPU's KV cache has the type of the model's weights")
     device = open_gpu()
     if config.memory_share < 1:  # so that a worker which overruns its share fails itself, and not another worker
         torch.cuda.set_per_process_memory_fraction(config.memory_share, device)

@@ -1,0 +1,73 @@
+"""A copy of the target in 4 bits that shares the target's KV cache, and when an engine gets one."""
+
+import logging
+from typing import Any
+
+import torch
+
+from tandem.workers.config import SELF, EngineConfig
+from tandem.workers.errors import StartupError
+from tandem.workers.models.base import BLOCK_SIZE, Batch, Model
+from tandem.workers.models.load import ROUNDED_BYTES, load_model, weight_sizes
+from tandem.workers.models.machine import free_ram
+
+log = logging.getLogger(__name__)
+
+FEWEST_BITS = 7.5  # of the target's weights, on average: a copy of fewer would be little cheaper
+SMALL_DRAFT = 0.25  # of the target's parameters: a larger draft model costs about what the copy does
+MEMORY_SHARE = 0.6  # of what is free: an unrequested copy and one full context must fit in it
+
+
+class SelfDraft:
+    device = torch.device("cpu")
+    block_bytes = 0
+    recurrent_state = None
+
+    def __init__(self, copy: Any, target: Any) -> None:
+        """Both are models on a CPU, with the same layers."""
+        self._copy, self._target = copy, target
+        self.vocab_size, self.max_context = target.vocab_size, target.max_context
+
+    def allocate(self, blocks: int) -> None:
+        """Call it after the target's."""
+        self._copy.kv_cache.share(self._target.kv_cache)
+
+    def forward(self, batch: Batch) -> torch.Tensor:
+        return self._copy.forward(batch)
+
+
+def load_self_draft(config: EngineConfig, target: Model, draft: Model | None, max_context: int) -> Model | None:
+    """The copy, if `--draft self` asks for it, or if it would help and memory allows."""
+    asked = config.draft == SELF
+    if not asked and (config.self_draft == "off" or (config.draft and not draft)):
+        return None
+    parameters, stored_bytes = weight_sizes(config.model)
+    size = int(parameters * ROUNDED_BYTES["int4"])
+    if obstacle := _obstacle(config, target, 8 * stored_bytes / parameters):
+        if asked:
+            raise StartupError(f"draft 'self' is not possible: {obstacle}; name a draft model, or 'ngram'")
+        return None
+    if not asked:
+        if config.draft_model and weight_sizes(config.draft_model)[0] > SMALL_DRAFT * parameters:
+            return None
+        block_bytes = target.block_bytes + (draft.block_bytes if draft else 0)
+        cache_bytes = (config.kv_cache_tokens or max_context) // BLOCK_SIZE * block_bytes
+        if size + cache_bytes > MEMORY_SHARE * config.memory_share * free_ram():
+            log.info("no self draft: its %.2f GB would leave too little for the KV cache of a full context", size / 1e9)
+            return None
+    log.info(
+        "self draft: a 4-bit copy of the target takes %.2f GB%s",
+        size / 1e9,
+        "" if asked else " (--self-draft off saves it)",
+    )
+    return SelfDraft(load_model(config.model, config, self_draft=True), target)
+
+
+def _obstacle(config: EngineConfig, target: Model, bits: float) -> str | None:
+    if target.device.type != "cpu":
+        return "a GPU has no 4-bit kernels"
+    if target.recurrent_state:
+        return "the target's recurrent state cannot be shared"
+    if config.quantize == "int4" or bits < FEWEST_BITS:
+        return "the target's weights have fewer than 8 bits already"
+    return None
