@@ -5,7 +5,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from tandem.workers.models.cpu.formats.base import BAND_ROWS, Packed, WeightFormat
+from tandem.workers.models.cpu.jit.emit import F32, I8, Function, Value
+from tandem.workers.models.cpu.jit.kernel import Bytes, Floats, Int, Ints, Kernel
 from tandem.workers.models.cpu.jit.program import Argument, Program
+from tandem.workers.models.cpu.jit.thread_pool import Words
 from tandem.workers.models.cpu.kernels import moe
 from tandem.workers.models.cpu.kernels.inputs import FloatInputs, InputFormat
 from tandem.workers.models.cpu.matrix import Linear, Matrix, WriteInputs
@@ -81,7 +85,7 @@ class Experts:
                 )
             written, panels = None if ordered else inputs, some.width // program.chip.panel
             program.add(
-                moe.multiply_experts,
+                multiply_experts,
                 some.format,
                 units=top_k * panels,
                 starts=self._starts,
@@ -102,3 +106,40 @@ def _alike(linears: Sequence[Linear]) -> list[dict[int, Matrix]]:
         for matrix in linear.matrices:
             sets[matrix.format, matrix.first, matrix.width, matrix.input_order is None][expert] = matrix
     return list(sets.values())
+
+
+@Kernel
+def multiply_experts(
+    f: Function,
+    form: WeightFormat,
+    *,
+    unit: Value,
+    x: Bytes,
+    rows: Int,
+    top_k: Int,
+    starts: Ints,
+    active: Ints,
+    weights: Words,
+    plane: Int,
+    depth: Int,
+    panels: Int,
+    out: Floats,
+    width: Int,
+    first: Int,
+) -> None:
+    """out[slot, first:] = x[slot] @ W.T, with each slot's own expert. One whose `weights` are null is passed over.
+
+    There are `top_k` * `panels` units, whatever the rows. They share the active experts' panels equally and in order,
+    so each thread reads long runs of weights.
+    """
+    size, sums = f.chip.panel, f.stack(F32, BAND_ROWS * f.chip.panel)
+    with f.loop(unit * active[0] // top_k, (unit + 1) * active[0] // top_k) as index:
+        expert, panel = active[1 + index // panels], index % panels
+        matrix, end = Packed(f.pointer(weights[expert], I8), plane, depth), starts[expert + 1]
+        with f.when(matrix.data.is_set()), f.loop(starts[expert], end, BAND_ROWS) as band:
+            height = (end - band).min(BAND_ROWS)
+            with f.loop(0, height) as row:
+                (sums + row * size).store(f.floats(0, size))
+            form.multiply(f, matrix, panel, x + band * form.inputs.chunk_bytes, rows * top_k, height, sums)
+            with f.loop(0, height) as row:
+                (out + (band + row) * width + first + panel * size).store((sums + row * size).load(size))

@@ -1,19 +1,15 @@
-"""The kernels of a mixture of experts.
+"""The kernels around the products of a mixture of experts.
 
 Each row chooses `top_k` experts, and each such pair of a row and an expert gets a slot. An expert's slots are
 consecutive, so they are the rows of one product. A slot's place decides where its result lies, never its bits.
 """
 
 from collections.abc import Callable
-from typing import Annotated
 
-from tandem.workers.models.cpu.formats.base import BAND_ROWS, Packed, WeightFormat
-from tandem.workers.models.cpu.jit.emit import F32, I8, I32, I64, Function, Pointer, Value, Variable
+from tandem.workers.models.cpu.jit.emit import F32, I32, I64, Function, Pointer, Value, Variable
 from tandem.workers.models.cpu.jit.kernel import Bytes, Floats, Int, Ints, Kernel
 from tandem.workers.models.cpu.kernels.inputs import CHUNK, InputFormat
 from tandem.workers.models.cpu.kernels.vector_math import VECTOR, exp, silu
-
-Addresses = Annotated[Pointer, I64]
 
 
 @Kernel
@@ -120,43 +116,6 @@ def write_inputs(
             return silu(load(lambda at: gates + at, depth)) * load(lambda at: gates + width + at, depth)
 
         inputs.write(f, values, width, x, rows * top_k, slot)
-
-
-@Kernel
-def multiply_experts(
-    f: Function,
-    form: WeightFormat,
-    *,
-    unit: Value,
-    x: Bytes,
-    rows: Int,
-    top_k: Int,
-    starts: Ints,
-    active: Ints,
-    weights: Addresses,
-    plane: Int,
-    depth: Int,
-    panels: Int,
-    out: Floats,
-    width: Int,
-    first: Int,
-) -> None:
-    """out[slot, first:] = x[slot] @ W.T, with each slot's own expert. One whose `weights` are null is passed over.
-
-    There are `top_k` * `panels` units, whatever the rows. They share the active experts' panels equally and in order,
-    so each thread reads long runs of weights.
-    """
-    size, sums = f.chip.panel, f.stack(F32, BAND_ROWS * f.chip.panel)
-    with f.loop(unit * active[0] // top_k, (unit + 1) * active[0] // top_k) as index:
-        expert, panel = active[1 + index // panels], index % panels
-        matrix, end = Packed(f.pointer(weights[expert], I8), plane, depth), starts[expert + 1]
-        with f.when(matrix.data.is_set()), f.loop(starts[expert], end, BAND_ROWS) as band:
-            height = (end - band).min(BAND_ROWS)
-            with f.loop(0, height) as row:
-                (sums + row * size).store(f.floats(0, size))
-            form.multiply(f, matrix, panel, x + band * form.inputs.chunk_bytes, rows * top_k, height, sums)
-            with f.loop(0, height) as row:
-                (out + (band + row) * width + first + panel * size).store((sums + row * size).load(size))
 
 
 @Kernel
