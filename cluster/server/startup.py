@@ -43,7 +43,11 @@ def download(settings: Settings) -> Preprocessor | None:
     missing = [name for name in models if not locate(name, weights=False).has_weights]
     if not missing:
         return None
-    preprocessor = load_preprocessor(settings)  # a draft that does not fit is refused before gigabytes arrive
+    from tandem.workers.models.load import check_model
+
+    for name in missing:
+        check_model(name)
+    preprocessor = load_preprocessor(settings)  # a draft that does not fit is refused before gigabytes arrive, too
     for name in missing:
         log.info("downloading %s", name)
         fetch(name)

@@ -8,20 +8,21 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from tandem.workers.checkpoint.hf_types import PreTrainedTokenizerBase
+from tandem.workers.checkpoint.hf_types import PreTrainedConfig, PreTrainedTokenizerBase
+from tandem.workers.checkpoint.text_model import text_config
 from tandem.workers.errors import StartupError, one_line, quote
 
 if TYPE_CHECKING:
     from tandem.workers.checkpoint.weights import Weights
 
+SAME_ARCHITECTURE = {"kimi_k2": "deepseek_v3"}  # a model_type that transformers knows only under another name
+
 
 class FolderCheckpoint:
     def __init__(self, name: str, path: Path) -> None:
-        from transformers import AutoConfig
-
         self.name, self.path = name, path
         with self._refusing():
-            self.config = AutoConfig.from_pretrained(path, trust_remote_code=False)
+            self.config = text_config(_read_config(path))
 
     def tokenizer(self) -> PreTrainedTokenizerBase:
         from transformers import AutoTokenizer
@@ -48,3 +49,12 @@ class FolderCheckpoint:
             yield
         except Exception as error:  # transformers has no one type for a folder that it cannot read
             raise StartupError(f"model {quote(self.name)} cannot be read: {one_line(error)}") from None
+
+
+def _read_config(path: Path) -> PreTrainedConfig:
+    from transformers import AutoConfig
+
+    settings = json.loads((path / "config.json").read_bytes())
+    if known := SAME_ARCHITECTURE.get(settings.pop("model_type", None)):
+        return AutoConfig.for_model(known, **settings)
+    return AutoConfig.from_pretrained(path, trust_remote_code=False)

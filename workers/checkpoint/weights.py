@@ -8,6 +8,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 
 from tandem.workers.checkpoint.quantized import Weight
+from tandem.workers.checkpoint.text_model import text_names
 from tandem.workers.errors import StartupError, quote
 
 FLOAT_BYTES = {"F64": 8, "F32": 4, "F16": 2, "BF16": 2}
@@ -21,10 +22,14 @@ class Weights:
         self._types: set[str] = set()
         self._files: dict[str, Path] = {}
         try:
+            files = {key: path for path in _shards(folder) for key in safe_open(path, "pt").keys()}  # noqa: SIM118
+            self._stored_names = text_names(folder, files)
             for path in _shards(folder):
                 with safe_open(path, "pt") as file:
-                    for key in file.keys():  # noqa: SIM118 (it is no dict)
-                        self._files[key] = path
+                    for own, key in self._stored_names.items():
+                        if files[key] != path:
+                            continue
+                        self._files[own] = path
                         stored = file.get_slice(key)
                         self._types.add(stored.get_dtype())
                         count = math.prod(stored.get_shape())
@@ -47,7 +52,7 @@ class Weights:
         if key not in self._files:
             raise StartupError(f"model {quote(self.name)} lacks the tensor {key}: its weights do not fit config.json")
         with safe_open(self._files[key], "pt") as file:
-            tensor = file.get_tensor(key)
+            tensor = file.get_tensor(self._stored_names[key])
         if tensor.shape != shape:
             raise StartupError(
                 f"model {quote(self.name)} has {key} of shape {tuple(tensor.shape)}, but config.json implies {shape}"

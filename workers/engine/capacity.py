@@ -13,6 +13,7 @@ from tandem.workers.models.machine import free_ram
 from tandem.workers.scheduling.block_pool import blocks_for
 from tandem.workers.scheduling.scheduler import Scheduler
 from tandem.workers.scheduling.sequence import Sequence
+from tandem.workers.scheduling.state_cache import SLOTS_PER_SEQUENCE
 from tandem.workers.speculation.drafter import ROWS_PER_SEQUENCE
 from tandem.workers.speculation.proposers.draft_model import CATCH_UP_STEPS
 from tandem.workers.speculation.verifier import SAMPLER_ROWS
@@ -22,6 +23,8 @@ from tandem.workers.speculation.verifier import SAMPLER_ROWS
 POOL_SHARE = {"cpu": 0.5, "cuda": 0.9}
 STEP_TOKENS = {"cpu": 256, "cuda": 1024}
 SAMPLER_COPIES = 7  # of the logits being sampled, that the verifier holds at once
+STATE_SHARE = 0.5  # of the pool's memory, that recurrent states may take
+MOST_SLOTS_PER_SEQUENCE = 8  # a sequence's own state, and checkpoints for it and for those that came before
 RECOVERY_STEPS = 500  # without running out of memory, after which steps may double again
 
 
@@ -31,6 +34,8 @@ class Capacity:
     memory_bytes: int  # all that the device has
     blocks: int
     step_tokens: int
+    max_sequences: int
+    state_slots: tuple[int, int]  # the target's and the draft's; 0 for a model without recurrent state
 
 
 def provision(config: EngineConfig, max_context: int, target: Model, draft: Model | None) -> Capacity:
@@ -42,11 +47,19 @@ def provision(config: EngineConfig, max_context: int, target: Model, draft: Mode
         name, total, free = f"cuda ({gpu.name})", gpu.total_memory, _profile(config, step_tokens, target, draft)
     else:
         name, total, free = "cpu", psutil.virtual_memory().total, free_ram()
-    blocks = pool_blocks(config, max_context, sum(model.block_bytes for model in models), free, device.type)
+    block_bytes = sum(model.block_bytes for model in models)
+    states = [model.recurrent_state for model in models if model.recurrent_state]
+    slot_bytes = sum(state.slot_bytes for state in states)
+    slots = state_slots(config, max_context, block_bytes, slot_bytes, free, device.type) if states else 0
+    blocks = pool_blocks(config, max_context, block_bytes, free, device.type, slots * slot_bytes)
     with needing_memory(f"a KV cache of {blocks * BLOCK_SIZE} tokens", "lower --kv-cache-tokens or --memory-share"):
         for model in models:
             model.allocate(blocks)
-    return Capacity(name, total, blocks, step_tokens)
+        for state in states:
+            state.allocate(slots)
+    max_sequences = min(config.max_sequences, slots // SLOTS_PER_SEQUENCE) if states else config.max_sequences
+    target_slots, draft_slots = (slots if model and model.recurrent_state else 0 for model in (target, draft))
+    return Capacity(name, total, blocks, step_tokens, max_sequences, (target_slots, draft_slots))
 
 
 def _profile(config: EngineConfig, step_tokens: int, target: Model, draft: Model | None) -> int:
@@ -65,16 +78,27 @@ def _profile(config: EngineConfig, step_tokens: int, target: Model, draft: Model
     return spare_bytes(device, config.memory_share)
 
 
-def pool_blocks(config: EngineConfig, max_context: int, block_bytes: int, free_bytes: int, device: str) -> int:
-    """At least enough for one sequence of `max_context` tokens, or `StartupError`."""
-    if device == "cpu":  # of a GPU, only the worker's own share is counted as free
-        free_bytes = int(free_bytes * config.memory_share)
-    fitting = free_bytes // block_bytes
+def state_slots(
+    config: EngineConfig, max_context: int, block_bytes: int, slot_bytes: int, free_bytes: int, device: str
+) -> int:
+    """Enough for one sequence, and more from what the least KV cache leaves of the pool's memory."""
+    pool_bytes = int(_own_share(config, free_bytes, device) * POOL_SHARE[device])
+    least_bytes = blocks_for(config.kv_cache_tokens or max_context) * block_bytes
+    fitting = min(int(pool_bytes * STATE_SHARE), pool_bytes - least_bytes) // slot_bytes
+    return max(SLOTS_PER_SEQUENCE, min(fitting, MOST_SLOTS_PER_SEQUENCE * config.max_sequences))
+
+
+def pool_blocks(
+    config: EngineConfig, max_context: int, block_bytes: int, free_bytes: int, device: str, state_bytes: int = 0
+) -> int:
+    """At least enough for one sequence of `max_context` tokens beside the recurrent states, or `StartupError`."""
+    free_bytes = _own_share(config, free_bytes, device)
+    fitting = max(0, free_bytes - state_bytes) // block_bytes
     if config.kv_cache_tokens:
         blocks, setting = blocks_for(config.kv_cache_tokens), "--kv-cache-tokens"
     else:
         fitting = int(fitting * (1 + POOL_SHARE[device]) / 2)
-        usual = int(free_bytes * POOL_SHARE[device]) // block_bytes
+        usual = (int(free_bytes * POOL_SHARE[device]) - state_bytes) // block_bytes
         least = blocks_for(max_context)
         blocks, setting = max(least, min(usual, least * config.max_sequences)), "--max-context"
     if blocks > fitting:
@@ -83,6 +107,11 @@ def pool_blocks(config: EngineConfig, max_context: int, block_bytes: int, free_b
             f"and {fitting * block_bytes / 1e9:.1f} GB can be spared: set {setting} to at most {fitting * BLOCK_SIZE}"
         )
     return blocks
+
+
+def _own_share(config: EngineConfig, free_bytes: int, device: str) -> int:
+    """Of a GPU, only the worker's own share is counted as free."""
+    return int(free_bytes * config.memory_share) if device == "cpu" else free_bytes
 
 
 class Backoff:

@@ -39,7 +39,7 @@ class SpeculativeEngine:
             try:
                 self.drafter.propose(batch)
                 drafted = time.perf_counter()
-                logits = self.target.forward(Batch.pack([entry.span() for entry in batch]))
+                logits = self.target.forward(Batch.pack([entry.span(self.scheduler.states) for entry in batch]))
             except torch.OutOfMemoryError:  # no sequence has changed yet
                 return outputs + self._resize_steps(out_of_memory=True)
             verdicts = self.verifier.verify(batch, logits)
@@ -94,7 +94,9 @@ class SpeculativeEngine:
         self.capacity = provision(config, preprocessor.max_context, target, draft)
         blocks, step_tokens = self.capacity.blocks, self.capacity.step_tokens
         sampler = Sampler(device, seed, as_gpu=as_gpu)
-        self.scheduler: Scheduler[Sequence] = Scheduler(BlockPool(blocks), step_tokens, config.max_sequences)
+        self.scheduler: Scheduler[Sequence] = Scheduler(
+            BlockPool(blocks), step_tokens, self.capacity.max_sequences, *self.capacity.state_slots
+        )
         self._backoff = Backoff(self.scheduler)
         if self_draft:
             self_draft.allocate(blocks)

@@ -13,14 +13,14 @@ from tandem.workers.models.architectures import architecture_of
 from tandem.workers.models.base import Model
 from tandem.workers.models.cuda.load import load_on_gpu, wants_gpu
 from tandem.workers.models.machine import free_ram, usable_cores
-from tandem.workers.models.support import check_config
+from tandem.workers.models.support import check_config, refusal
 
 ROUNDED_BYTES = {"int8": 1.04, "int4": 0.6, "draft": 0.75}  # of one weight, with its share of a scale
 
 
 def load_model(name: str, config: EngineConfig, *, draft: bool = False, self_draft: bool = False) -> Model:
     """A checkpoint as a model without a KV cache yet. On CPU a draft's weights are rounded to 5 bits."""
-    check_config(name, open_checkpoint(name, weights=False).config)
+    check_model(name)
     checkpoint = open_checkpoint(name)
     weights, model_config = checkpoint.weights(), checkpoint.config
     folder = checkpoint.path
@@ -44,6 +44,17 @@ def weight_sizes(name: str) -> tuple[int, int]:
     """A model's parameters, and their bytes as they are stored."""
     weights = open_checkpoint(name).weights()
     return weights.parameters, weights.stored_bytes
+
+
+def check_model(name: str) -> None:
+    """Refuse an architecture that cannot run, from its config alone. No weights are read or downloaded."""
+    model_config = open_checkpoint(name, weights=False).config
+    check_config(name, model_config)
+    if not architecture_of(model_config):
+        from tandem.workers.models.transformers_support import unsupported_class
+
+        if reason := unsupported_class(model_config):
+            raise refusal(name, model_config, reason)
 
 
 def _check_memory(name: str, needed: int) -> None:

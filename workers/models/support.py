@@ -5,21 +5,24 @@ from typing import Any
 
 import numpy as np
 
+from tandem.workers.checkpoint.folder import FolderCheckpoint
 from tandem.workers.checkpoint.hf_types import PreTrainedConfig
-from tandem.workers.errors import StartupError, one_line, quote
+from tandem.workers.errors import StartupError, quote
 from tandem.workers.models.base import BLOCK_SIZE, Batch
+from tandem.workers.models.recurrent.mixers import MIXERS
 
-ATTENTION_LAYERS = ("full_attention", "sliding_attention")
+ATTENTION_LAYERS = ("full_attention", "sliding_attention", "chunked_attention")
+STATELESS_LAYERS = ("mlp", "moe")
+RECURRENT_LAYER = "linear_attention"
+REFUSED_LAYERS = {
+    RECURRENT_LAYER: "whose recurrence no kernel here computes",
+    "indexed_attention": "which attend only to the tokens that an indexer picks",
+}
 LENGTH_DEPENDENT_SCALINGS = ("dynamic", "longrope")
 
 
 def read_config(name: str, folder: Path) -> PreTrainedConfig:
-    from transformers import AutoConfig
-
-    try:
-        config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
-    except Exception as error:  # transformers has no one type for a folder that it cannot read
-        raise StartupError(f"model {quote(name)} cannot be read: {one_line(error)}") from None
+    config = FolderCheckpoint(name, folder).config
     check_config(name, config)
     return config
 
@@ -55,16 +58,27 @@ def _unsupported_feature(config: PreTrainedConfig) -> str | None:
         return "it is an encoder-decoder model, not a causal one"
     if getattr(config, "quantization_config", None):
         return "its checkpoint is quantized (use the original, with --quantize int8 if need be)"
-    for kind in getattr(text, "layer_types", None) or ():
-        if kind not in ATTENTION_LAYERS:
-            return f"it has layers of type {quote(kind)}, and only full or sliding attention can be paged"
-    heads, kv_heads = getattr(text, "num_attention_heads", None), getattr(text, "num_key_value_heads", None)
-    if isinstance(heads, int) and isinstance(kv_heads, int) and heads % kv_heads:
-        return f"its {heads} heads cannot share {kv_heads} key-value heads equally"
-    if getattr(text, "attention_chunk_size", None):
-        return "it has chunked attention"
+    if reason := _unsupported_layers(text):
+        return reason
+    for layer in text.per_layer_config if text.is_heterogeneous else [text]:
+        heads, kv_heads = getattr(layer, "num_attention_heads", None), getattr(layer, "num_key_value_heads", None)
+        if isinstance(heads, int) and isinstance(kv_heads, int) and heads % kv_heads:
+            return f"its {heads} heads cannot share {kv_heads} key-value heads equally"
     rope: dict[str, Any] = getattr(text, "rope_parameters", None) or {}
     for parameters in (rope, *(value for value in rope.values() if isinstance(value, dict))):
         if parameters.get("rope_type") in LENGTH_DEPENDENT_SCALINGS:
             return f"its rotary scaling {quote(parameters['rope_type'])} changes with the length of the sequence"
+    return None
+
+
+def _unsupported_layers(text: PreTrainedConfig) -> str | None:
+    kinds = getattr(text, "layer_types", None) or ()
+    known = {*ATTENTION_LAYERS, *STATELESS_LAYERS, *([RECURRENT_LAYER] if text.model_type in MIXERS else [])}
+    if unknown := [kind for kind in kinds if kind not in known]:
+        return f"it has layers of type {quote(unknown[0])}, {REFUSED_LAYERS.get(unknown[0], 'which cannot be paged')}"
+    if kinds and not set(kinds) & set(ATTENTION_LAYERS):
+        return "it has no attention layer"
+    size = getattr(text, "attention_chunk_size", None)
+    if (size or "chunked_attention" in kinds) and (text.model_type != "llama4_text" or not size or size % BLOCK_SIZE):
+        return f"it has chunked attention, which runs only for Llama 4, with chunks of whole {BLOCK_SIZE}-token blocks"
     return None

@@ -6,8 +6,10 @@ from pathlib import Path
 import torch
 from transformers import AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
 
+from tandem.workers.checkpoint.text_model import TEXT_NAMES
 from tandem.workers.errors import StartupError, one_line, quote
 from tandem.workers.models.support import refusal
+from tandem.workers.models.transformers_llama4 import adapt_llama4
 
 
 def load_module(name: str, folder: Path, config: PreTrainedConfig, dtype: torch.dtype) -> PreTrainedModel:
@@ -15,6 +17,8 @@ def load_module(name: str, folder: Path, config: PreTrainedConfig, dtype: torch.
     try:
         module, report = AutoModelForCausalLM.from_pretrained(
             folder,
+            config=config,
+            key_mapping=TEXT_NAMES if config.get_text_config() is config else None,
             dtype=dtype,
             use_safetensors=True,
             trust_remote_code=False,
@@ -26,8 +30,8 @@ def load_module(name: str, folder: Path, config: PreTrainedConfig, dtype: torch.
         raise refusal(name, config, f"transformers cannot load it as a causal model ({one_line(error)})") from None
     if missing := sorted(report["missing_keys"]):
         raise StartupError(f"model {quote(name)} lacks the tensor {missing[0]}: its weights do not fit config.json")
-    if getattr(module, "_is_stateful", False) or not module._can_set_attn_implementation():
-        raise refusal(name, config, "it is recurrent, or does not use transformers' attention interface")
+    if config.model_type == "llama4_text":
+        adapt_llama4(module)
     for part in module.modules():
         _restore_constants(module, part)
     return module.eval().requires_grad_(False)

@@ -1,30 +1,28 @@
 """Any causal model, through its own class in transformers. The same code serves every device.
 
-The batch goes in as one packed row without a mask or a cache. The model's attention layers call `_attention`, which
-hands their queries, keys and values to a backend that owns the paged KV cache.
+The batch goes in as one packed row without a mask or a cache. The model's attention layers hand their queries, keys and
+values to a backend that owns the paged KV cache, and its recurrent layers hand their inputs to `StateSlots`.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from itertools import count
+from functools import partial
 from typing import Any, Protocol
 
 import torch
-from transformers import AttentionInterface, PreTrainedConfig, PreTrainedModel
+from transformers import PreTrainedModel
 
-from tandem.workers.errors import one_line, quote
-from tandem.workers.models.base import Batch, Span
+from tandem.workers.errors import one_line
+from tandem.workers.models.base import Batch, Span, StatePlan
 from tandem.workers.models.ops import AttentionLayer
+from tandem.workers.models.recurrent.mixers import Mixer, mixers_of
+from tandem.workers.models.recurrent.scan_layout import ScanLayout
+from tandem.workers.models.recurrent.state import RecurrentLayer, Scan, StateSlots
 from tandem.workers.models.support import check_batch, refusal
+from tandem.workers.models.transformers_attention import IMPLEMENTATION, Attend, Attention, AttentionCalls
 
-IMPLEMENTATION = "tandem"
 PROBE_TOKENS = 9
-# Arguments of transformers' attention functions that change the result in ways that no backend follows.
-UNSUPPORTED_ARGUMENTS = ("position_bias", "alibi", "indices", "block_indices", "head_mask")
-
-# (layer, query [rows, heads, size], key and value [rows, kv_heads, size]) -> [rows, heads, size]
-Attend = Callable[[int, torch.Tensor, torch.Tensor, torch.Tensor], torch.Tensor]
 
 
 class Cache(Protocol):
@@ -48,20 +46,23 @@ class Backend(Protocol):
     def attention(self, batch: Batch) -> Attend:
         """A function that stores a layer's keys and values for this batch, and attends."""
 
+    def scan(self, layer: RecurrentLayer) -> Scan: ...
+
 
 @dataclass(slots=True)
 class _Route:
-    """Where attention goes during a call. Each layer holds it: not every model passes keyword arguments down."""
+    """What the layers need during a call. Each holds it: not every model passes keyword arguments down."""
 
-    to: Callable[..., torch.Tensor] | None = None
+    attention: Attention | None = None
+    layout: ScanLayout | None = None
 
 
 class TransformersModel:
-    recurrent_state = None
-
     def __init__(self, name: str, module: PreTrainedModel, backend: Backend, max_context: int) -> None:
         self._module, self._backend = module, backend
         self.device, self.max_context = backend.device, max_context
+        self.recurrent_state: StateSlots | None = None
+        self._attention = AttentionCalls(module.config.get_text_config())
         self._route = _Route()
         for part in module.modules():
             part.tandem_route = self._route
@@ -76,17 +77,12 @@ class TransformersModel:
 
     def forward(self, batch: Batch) -> torch.Tensor:
         check_batch(batch, self.vocab_size, self.max_context, self.kv_cache.blocks)
-        attend, layers = self._backend.attention(batch), count()
+        if state := self.recurrent_state:
+            self._route.layout = ScanLayout.of(batch, state.taps, state.slots, self.device)
+        return self._call(batch, self._attention.paged(batch, self._backend.attention))
 
-        def paged(_module: Any, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, _: Any) -> torch.Tensor:
-            size = value.shape[-1]  # latent attention has narrower values than keys
-            value = value if size == key.shape[-1] else torch.nn.functional.pad(value, (0, key.shape[-1] - size))
-            return attend(next(layers), query, key, value)[..., :size]
-
-        return self._call(batch, paged)
-
-    def _call(self, batch: Batch, attention: Callable[..., torch.Tensor] | None = None) -> torch.Tensor:
-        self._route.to = attention
+    def _call(self, batch: Batch, attention: Attention | None = None) -> torch.Tensor:
+        self._route.attention = attention
         ids, positions, rows = (
             torch.from_numpy(array).to(self.device, torch.int64)
             for array in (batch.token_ids, batch.positions, batch.logit_rows)
@@ -105,58 +101,35 @@ class TransformersModel:
         self.vocab_size = expected.shape[1]
         if not expected.isfinite().all():
             raise ValueError("its logits are not finite, or it reads a linear layer's weight in a way of its own")
-        layers: list[AttentionLayer] = []
-
-        def record(module: Any, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, options: Any) -> Any:
-            layers.append(_describe(module, query, key, options, self._module.config.get_text_config(), len(layers)))
-            return query.new_zeros(*query.shape[:2], value.shape[-1])
-
         self._module.set_attn_implementation(IMPLEMENTATION)
-        self._call(whole, record)
-        if not layers:
+        self._call(whole, self._attention.record)
+        if not self._attention.layers:
             raise ValueError("its layers do not use transformers' attention interface")
-        self.kv_cache = self._backend.make_kv_cache(layers)
-        self.allocate(2)
+        self.kv_cache = self._backend.make_kv_cache(self._attention.layers)
+        self._replace_recurrent_layers()
+        self._allocate_both(2)
         half = len(tokens) // 2
-        self.forward(Batch.pack([Span(tokens[:half], 0, [0], 1)]))
-        spans = [Span(tokens[::-1], 0, [1], 0), Span(tokens[half:], half, [0], len(tokens) - half)]
+        self.forward(Batch.pack([Span(tokens[:half], 0, [0], 1, StatePlan(saves=[(1, 0)]))]))
+        spans = [Span(tokens[::-1], 0, [1], 0), Span(tokens[half:], half, [0], len(tokens) - half, StatePlan(1, 0))]
         error = (self.forward(Batch.pack(spans)) - expected[half:]).std() / expected[half:].std()
         if not error <= self._backend.tolerance:
             raise ValueError("its logits depend on more than its positions and its past keys and values")
-        self.allocate(0)
+        self._allocate_both(0)
 
+    def _allocate_both(self, count: int) -> None:
+        self.allocate(count)
+        if self.recurrent_state:
+            self.recurrent_state.allocate(count)
 
-def _describe(
-    module: Any, query: torch.Tensor, key: torch.Tensor, options: dict[str, Any], config: PreTrainedConfig, index: int
-) -> AttentionLayer:
-    for argument in UNSUPPORTED_ARGUMENTS:
-        if options.get(argument) is not None:
-            raise ValueError(f"its attention takes {quote(argument)}")
-    if options.get("is_causal") is False or not getattr(module, "is_causal", True):
-        raise ValueError("its attention is not causal")
-    # Some models state their window only through the mask, which they build from these settings.
-    kinds = getattr(config, "layer_types", None)
-    window = getattr(config, "sliding_window", None) if not kinds or kinds[index] == "sliding_attention" else None
-    sinks = options.get("s_aux", options.get("sinks"))
-    return AttentionLayer(
-        heads=query.shape[1],
-        kv_heads=key.shape[1],
-        head_size=query.shape[2],
-        scale=options.get("scaling") or query.shape[2] ** -0.5,
-        window=options.get("sliding_window") or window or None,
-        soft_cap=options.get("softcap"),
-        sinks=None if sinks is None else sinks.detach().float().contiguous(),
-    )
+    def _replace_recurrent_layers(self) -> None:
+        mixers = mixers_of(self._module)
+        if layers := [mixer.describe() for mixer in mixers]:
+            self.recurrent_state = StateSlots(layers, list(map(self._backend.scan, layers)), self.device)
+        for index, mixer in enumerate(mixers):
+            mixer.module.forward = partial(self._run_mixer, mixer, index)
 
-
-def _attention(
-    module: Any, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, attention_mask: Any, **options: Any
-) -> tuple[torch.Tensor, None]:
-    """Tensors come as [1, heads, rows, size], and go back as [1, rows, heads, size]."""
-    if attention_mask is not None:
-        raise ValueError("it builds an attention mask of its own")
-    by_row = (tensor[0].transpose(0, 1) for tensor in (query, key, value))
-    return module.tandem_route.to(module, *by_row, options)[None].contiguous(), None
-
-
-AttentionInterface.register(IMPLEMENTATION, _attention)
+    def _run_mixer(self, mixer: Mixer, index: int, hidden_states: torch.Tensor, **_: Any) -> torch.Tensor:
+        state, layout = self.recurrent_state, self._route.layout
+        assert state
+        assert layout
+        return mixer.forward(hidden_states, partial(state.run, index, layout=layout))

@@ -41,6 +41,9 @@ class BlockPool:
     def free(self) -> int:
         return len(self._empty) + len(self._evictable)
 
+    def __contains__(self, key: bytes) -> bool:
+        return key in self._by_hash
+
     def allocate(self) -> int:
         """A block to write in. There must be a free one."""
         if self._empty:
@@ -72,6 +75,12 @@ class BlockPool:
         """Enter a block that the target has filled with committed tokens into the prefix cache."""
         if key not in self._by_hash:
             self._by_hash[key], self._hash_of[block] = block, key
+
+    def forget(self, key: bytes) -> None:
+        """Take a block out of the prefix cache, unless it is in use."""
+        if key in self and (block := self._by_hash[key]) in self._evictable:
+            del self._evictable[block], self._by_hash[key], self._hash_of[block]
+            self._empty.append(block)
 
     def release(self, blocks: list[int]) -> None:
         for block in reversed(blocks):  # a prefix's tail is evicted before its head

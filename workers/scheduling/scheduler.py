@@ -9,6 +9,7 @@ from typing import Generic, TypeVar
 from tandem.workers.models.base import BLOCK_SIZE
 from tandem.workers.scheduling.block_pool import BlockPool, blocks_for, extend_hashes
 from tandem.workers.scheduling.sequence import SequenceBlocks
+from tandem.workers.scheduling.state_cache import StateCache, States
 
 MOST_OVERTAKES = 32  # after these, a sequence that waits for blocks also delays those queued after it
 
@@ -16,8 +17,13 @@ S = TypeVar("S", bound=SequenceBlocks)
 
 
 class Scheduler(Generic[S]):
-    def __init__(self, pool: BlockPool, step_tokens: int, max_sequences: int) -> None:
+    def __init__(
+        self, pool: BlockPool, step_tokens: int, max_sequences: int, state_slots: int = 0, draft_state_slots: int = 0
+    ) -> None:
+        """A model without recurrent state has no slots."""
         self.pool = pool
+        self.states = StateCache(state_slots) if state_slots else States()
+        self.draft_states = StateCache(draft_state_slots) if draft_state_slots else States()
         self.step_tokens = step_tokens
         self.max_sequences = max_sequences
         self.waiting: list[S] = []
@@ -37,6 +43,9 @@ class Scheduler(Generic[S]):
 
         One that lacks only its last token always runs. The others share `step_tokens`.
         """
+        for sequence in self.running[::-1]:
+            if self._lost_state(sequence):
+                self.preempt(sequence)
         if self._reserve_for_running():
             self._admit()
         decoding = [(sequence, 1) for sequence in self.running if sequence.uncomputed == 1]
@@ -52,6 +61,7 @@ class Scheduler(Generic[S]):
 
     def advance(self, sequence: S, computed: int) -> None:
         """Record a step: `computed` committed tokens are in the pool, and whatever follows them is discarded."""
+        self.states.commit(sequence)
         extend_hashes(sequence.hashes, sequence.tokens)
         for index in range(sequence.computed // BLOCK_SIZE, computed // BLOCK_SIZE):
             self.pool.cache(sequence.blocks[index], sequence.hashes[index])
@@ -69,15 +79,22 @@ class Scheduler(Generic[S]):
             self.pool.drafted[block] = True
         while index < whole and self.pool.drafted[sequence.blocks[index]]:
             index += 1
+        index = self.draft_states.skip(sequence, computed // BLOCK_SIZE, index)
         sequence.draft_computed = max(computed, index * BLOCK_SIZE)
 
-    def preempt(self) -> S:
-        """Send the youngest running sequence back to the head of the queue."""
-        youngest = self.running.pop()
-        self._free_blocks(youngest)
-        self.waiting.insert(0, youngest)
+    def preempt(self, sequence: S | None = None) -> S:
+        """Send a running sequence, by default the youngest, back to the head of the queue."""
+        sequence = sequence or self.running[-1]
+        self.running.remove(sequence)
+        self._free_blocks(sequence)
+        self.waiting.insert(0, sequence)
         self.preemptions += 1
-        return youngest
+        return sequence
+
+    def _lost_state(self, sequence: S) -> bool:
+        """A step that runs out of memory leaves the KV cache as good as before, but not a recurrent state."""
+        target, draft = self.states, self.draft_states
+        return target.is_lost(sequence, sequence.computed) or draft.is_lost(sequence, sequence.draft_computed)
 
     def _reserve_for_running(self) -> bool:
         """Find a block for each running sequence's newest token. False if that preempted any."""
@@ -91,31 +108,47 @@ class Scheduler(Generic[S]):
     def _admit(self) -> None:
         if not self.waiting or len(self.running) >= self.max_sequences:
             return
-        in_progress = {key for sequence in self.running for key in sequence.hashes[sequence.computed // BLOCK_SIZE :]}
+        in_progress = {key: each for each in self.running for key in each.hashes[each.computed // BLOCK_SIZE :]}
         blocked: S | None = None
         for sequence in list(self.waiting):
             extend_hashes(sequence.hashes, sequence.tokens)
             usable = sequence.hashes[: sequence.next_row // BLOCK_SIZE]
             hits = self.pool.cached_prefix(usable)
-            if len(hits) < len(usable) and usable[len(hits)] in in_progress:
-                continue  # another is computing its next block, as the first of n choices does: wait, then share
+            if self._waits_to_share(usable, len(hits), in_progress):
+                continue
             if blocks_for(len(sequence.tokens)) - len(hits) > self.pool.free - self.pool.count_evictable(hits):
                 blocked = blocked or sequence
             else:
                 self._start(sequence, hits)
-                in_progress.update(sequence.hashes[len(hits) :])
+                in_progress |= dict.fromkeys(sequence.hashes[sequence.computed // BLOCK_SIZE :], sequence)
                 if blocked:
                     blocked.overtaken += 1
             if len(self.running) >= self.max_sequences or (blocked and blocked.overtaken >= MOST_OVERTAKES):
                 return
 
+    def _waits_to_share(self, hashes: list[bytes], hits: int, in_progress: dict[bytes, S]) -> bool:
+        """Whether another is computing blocks that a sequence starts with, as the first of n choices does."""
+        shared = hits
+        while shared < len(hashes) and hashes[shared] in in_progress:
+            shared += 1
+        other = in_progress.get(hashes[shared - 1]) if shared else None
+        if other is None or self.states.last_checkpoint(hashes, 0, hits) == shared:
+            return False
+        for states in (self.states, self.draft_states):
+            states.request_checkpoint(other, shared)
+        return True
+
     def _start(self, sequence: S, hits: list[int]) -> None:
+        """Cached blocks after the last checkpoint are shared too, and written again with the same values."""
         self.waiting.remove(sequence)
         self.running.append(sequence)
         self.pool.share(hits)
         sequence.blocks = hits.copy()
         self.reserve(sequence, len(sequence.tokens))
-        sequence.computed = len(hits) * BLOCK_SIZE
+        for states in (self.states, self.draft_states):
+            states.start(sequence)
+            states.request_checkpoint(sequence, len(hits))  # where it parts from an earlier one, others may too
+        sequence.computed = self.states.skip(sequence, 0, len(hits)) * BLOCK_SIZE
         self.advance_draft(sequence, 0)
         if sequence.cached is None:
             sequence.cached = sequence.computed
@@ -137,5 +170,7 @@ class Scheduler(Generic[S]):
 
     def _free_blocks(self, sequence: S) -> None:
         self.pool.release(sequence.blocks)
+        self.states.release(sequence)
+        self.draft_states.release(sequence)
         sequence.blocks = []
         sequence.computed = sequence.draft_computed = 0

@@ -10,6 +10,7 @@ from tandem.workers.processors.base import Tokens
 from tandem.workers.processors.chain import Chain
 from tandem.workers.sampling.sampler import Row
 from tandem.workers.scheduling.sequence import Sequence
+from tandem.workers.scheduling.state_cache import States
 from tandem.workers.speculation.acceptance import Category
 
 
@@ -49,11 +50,11 @@ class Scheduled:
         """Whether the step reaches the sequence's last token, and so yields a new one."""
         return self.end == self.length
 
-    def span(self) -> Span:
+    def span(self, states: States) -> Span:
         sequence = self.sequence
         token_ids = sequence.tokens[sequence.computed : self.end] + self.draft_tokens
         wanted = max(0, self.end - sequence.next_row) + len(self.draft_tokens)
-        return Span(token_ids, sequence.computed, sequence.blocks, wanted)
+        return Span(token_ids, sequence.computed, sequence.blocks, wanted, states.plan(sequence, self.end))
 
     def history(self, ahead: int) -> Tokens:
         """What a processor sees once the first `ahead` draft tokens are taken as accepted."""

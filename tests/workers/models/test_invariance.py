@@ -1,18 +1,13 @@
 """A row's bits depend on its sequence's tokens alone."""
 
-import math
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
-from tandem.workers.models.base import BLOCK_SIZE, Batch, Span
 from tandem.workers.models.cpu.formats.base import BAND_ROWS
 from tests.workers.models import zoo
+from tests.workers.models.invariance import check_invariance
 
-LENGTHS = (70, 33, 5)
-BLOCKS = 5  # of each sequence
 CASES = [
     ("llama", "fused", False),
     ("mistral", "fused", True),
@@ -22,39 +17,17 @@ CASES = [
     ("gpt2", "transformers", False),
     ("mixtral", "transformers", False),
     ("gpt_oss", "transformers", False),
+    ("gemma4", "transformers", False),
+    ("llama4", "transformers", False),
+    ("qwen3_5_moe", "transformers", False),
+    ("nemotron_h", "transformers", False),
 ]
 
 
 @pytest.mark.parametrize(("name", "path", "int8"), CASES)
 def test_bits_do_not_depend_on_batch_chunks_blocks_threads_or_stale_slots(folder_of, shared_work, name, path, int8):
     models = [zoo.load(folder_of(name), path, threads=threads, int8=int8) for threads in (1, 3)]
-    sequences = [zoo.some_tokens(length, seed=length) for length in LENGTHS]
-    expected = [zoo.logits_of(models[0], tokens) for tokens in sequences]
-
-    @settings(max_examples=40 if path == "fused" else 8)
-    @given(st.sampled_from(models), st.randoms(use_true_random=True))
-    def check(model, random):
-        model.allocate(BLOCKS * len(sequences))
-        model.kv_cache.data[:] = math.nan
-        blocks = random.sample(range(BLOCKS * len(sequences)), BLOCKS * len(sequences))
-        done = [0] * len(sequences)
-        while unfinished := [index for index, length in enumerate(LENGTHS) if done[index] < length]:
-            spans, checks = [], []
-            for index in random.sample(unfinished, random.randint(1, len(unfinished))):
-                start = done[index]
-                tokens = sequences[index][start : start + random.choice([1, 1, 2, 3, 4, 5, 6, 7, 13, 30])]
-                rejected = zoo.some_tokens(random.choice([0, 0, 3]), seed=start)  # proposals, rolled back after
-                wanted = random.randint(0, len(tokens))
-                done[index] = end = start + len(tokens)
-                table = blocks[index * BLOCKS :][: -(-(end + len(rejected)) // BLOCK_SIZE)]
-                first = sum(span.wanted for span in spans)
-                spans.append(Span(tokens + rejected, start, table, wanted + len(rejected)))
-                checks.append((slice(first, first + wanted), expected[index][end - wanted : end]))
-            logits = model.forward(Batch.pack(spans))
-            assert logits.shape == (sum(span.wanted for span in spans), zoo.VOCAB)
-            assert all(zoo.same_bits(logits[rows], bits) for rows, bits in checks)
-
-    check()
+    check_invariance(models, examples=40 if path == "fused" else 8)
 
 
 @pytest.mark.parametrize("int8", [False, True])

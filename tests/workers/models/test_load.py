@@ -5,12 +5,14 @@ import sys
 
 import psutil
 import pytest
+import torch
 from safetensors.torch import load_file, save_file
 
+from tandem.workers.checkpoint.weights import Weights
 from tandem.workers.config import EngineConfig
 from tandem.workers.errors import StartupError
 from tandem.workers.models import load
-from tandem.workers.models.base import Batch, Span
+from tandem.workers.models.base import Batch, Span, StatePlan
 from tandem.workers.models.cpu.model import CpuModel
 from tandem.workers.models.load import load_model
 from tests.workers.models import zoo
@@ -119,10 +121,58 @@ def test_a_configuration_that_cannot_be_followed_is_refused_in_one_line(copy_of,
 
 
 @pytest.mark.parametrize(
-    ("kind", "cause"), [("rwkv", "recurrent"), ("bloom", "attention interface"), ("bert", "not causal")]
+    ("kind", "settings", "cause"),
+    [
+        ("rwkv", {}, "recurrent"),
+        ("bloom", {}, "attention interface"),
+        ("bert", {}, "not causal"),
+        ("mamba2", {}, "whose recurrence no kernel here computes"),
+        ("jamba", {}, "whose recurrence no kernel here computes"),
+        ("lfm2", {"full_attn_idxs": [1]}, "layers of type 'conv'"),
+        ("glm_moe_dsa", {}, "tokens that an indexer picks"),
+        ("qwen3_5_text", {"num_hidden_layers": 1, "layer_types": ["linear_attention"]}, "no attention layer"),
+        ("llama4_text", {"attention_chunk_size": 24}, "chunked attention"),
+        ("vit", {}, "no causal language model"),
+    ],
 )
-def test_an_architecture_that_cannot_be_paged_is_refused_by_name(tmp_path, kind, cause):
-    assert_refused(zoo.write_model(tmp_path, kind, {}), rf"\({kind}\) is not supported: .*{cause}")
+def test_an_architecture_that_cannot_run_is_refused_from_its_config_alone(tmp_path, kind, settings, cause):
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": kind, **settings}))
+    assert_refused(tmp_path, rf"\({kind}\) is not supported: .*{cause}")
+
+
+@pytest.mark.parametrize("name", ["qwen3_vl", "qwen3_5"])
+def test_only_the_text_model_of_a_multimodal_checkpoint_is_read_or_counted(folder_of, copy_of, name):
+    file, tokens = copy_of(name) / "model.safetensors", zoo.some_tokens(5)
+    tensors = {key: tensor.clone() for key, tensor in load_file(file).items()}
+    vision = {key: torch.zeros(1, dtype=torch.int8) for key in tensors if "visual" in key}
+    save_file(tensors | vision, file)
+    assert vision
+    assert Weights(name, file.parent).parameters == sum(tensors[key].numel() for key in tensors.keys() - vision.keys())
+    damaged, usual = (load_model(str(folder), CPU) for folder in (file.parent, folder_of(name)))
+    assert zoo.same_bits(zoo.logits_of(damaged, tokens), zoo.logits_of(usual, tokens))
+
+
+def test_layers_that_share_keys_and_values_store_them_once(folder_of):
+    assert len(load_model(str(folder_of("gemma4")), CPU).kv_cache.layers) == 2
+
+
+@pytest.mark.parametrize(
+    ("start", "state", "cause"),
+    [
+        (3, StatePlan(), "cannot go on from a state at position 0"),
+        (40, StatePlan(1, 0), "cannot go on from a state at position 1"),
+        (1, StatePlan(2, 0), "cannot go on from a state at position 2"),
+        (1, StatePlan(1, 2), "slot 2 is outside"),
+        (0, StatePlan(saves=[(1, -1)]), "slot -1 is outside"),
+        (0, StatePlan(saves=[(2, 0)]), "cannot save states"),
+    ],
+)
+def test_a_state_that_is_out_of_reach_never_reaches_a_kernel(folder_of, start, state, cause):
+    model = load_model(str(folder_of("granitemoehybrid")), CPU)
+    model.allocate(3)
+    model.recurrent_state.allocate(2)
+    with pytest.raises(ValueError, match=cause):
+        model.forward(Batch.pack([Span([1], start, [0, 1, 2], 1, state)]))
 
 
 def test_a_model_that_ignores_its_positions_is_found_out(folder_of, monkeypatch):

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 from tandem.workers.checkpoint.weights import Weights
 from tandem.workers.models.architectures import architecture_of
@@ -84,7 +84,45 @@ FUSED = (
         ),
     }
 )
+
+
+def multimodal(kind, text, vision):
+    return kind, dict.fromkeys(SIZES) | {"text_config": SIZES | text, "vision_config": vision}
+
+
+GEMMA4 = {"num_hidden_layers": 4, "layer_types": ["sliding_attention", "full_attention"] * 2, "sliding_window": 11}
+GEMMA4 |= {"global_head_dim": 24, "num_global_key_value_heads": 1, "attention_k_eq_v": True, "num_kv_shared_layers": 2}
+GEMMA4 |= {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 21}
+GEMMA4 |= {"hidden_size_per_layer_input": 10, "vocab_size_per_layer_input": VOCAB, "final_logit_softcapping": 9.0}
+LLAMA4 = {
+    "attention_chunk_size": 32,
+    "no_rope_layers": [1, 0],
+    "floor_scale": 5,
+    "intermediate_size_mlp": 50,
+    **EXPERTS,
+}
+DELTA_NET = {"num_hidden_layers": 3, "layer_types": ["linear_attention", "full_attention", "linear_attention"]}
+DELTA_NET |= {"linear_num_key_heads": 2, "linear_num_value_heads": 4, "linear_key_head_dim": 12}
+DELTA_NET |= {"linear_value_head_dim": 10, "head_dim": 16}
+SHARED_EXPERT = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 21}
+SHARED_EXPERT |= {"shared_expert_intermediate_size": 19, "linear_value_head_dim": 64}
+QWEN_VISION = {"depth": 1, "hidden_size": 8, "intermediate_size": 8, "num_heads": 1, "out_hidden_size": 72}
+QWEN_VISION |= {"num_position_embeddings": 4, "patch_size": 2, "deepstack_visual_indexes": []}
+NEMOTRON = {"hybrid_override_pattern": "M*EM-", "num_hidden_layers": None, "mamba_num_heads": 4, "mamba_head_dim": 10}
+NEMOTRON |= {"n_groups": 2, "ssm_state_size": 12, "n_routed_experts": 4, "moe_intermediate_size": 21}
+NEMOTRON |= {"moe_shared_expert_intermediate_size": 19}
+GRANITE4 = {"layer_types": ["mamba", "attention"], "mamba_n_heads": 4, "mamba_d_state": 12, "mamba_d_conv": 3}
+GRANITE4 |= {"shared_intermediate_size": 19, "head_dim": None, **EXPERTS}
 OTHERS = {
+    "gemma4": multimodal("gemma4", GEMMA4, VISION | {"num_key_value_heads": 1, "position_embedding_size": 4}),
+    "llama4": multimodal("llama4", LLAMA4, VISION | {"projector_input_dim": 8, "projector_output_dim": 8}),
+    "mistral3": multimodal("mistral3", {}, VISION),
+    "qwen3_vl": multimodal("qwen3_vl", rope("default", mrope_section=[2, 2, 2]), QWEN_VISION),
+    "qwen3_5": multimodal("qwen3_5", DELTA_NET, QWEN_VISION),
+    "qwen3_5_moe": ("qwen3_5_moe_text", DELTA_NET | SHARED_EXPERT),
+    "qwen3_next": ("qwen3_next", DELTA_NET | SHARED_EXPERT),
+    "nemotron_h": ("nemotron_h", NEMOTRON),
+    "granitemoehybrid": ("granitemoehybrid", GRANITE4),
     "llama with gelu": ("llama", {"hidden_act": "gelu"}),
     "gemma2": ("gemma2", {"sliding_window": 11, "attn_logit_softcapping": 2.0, "query_pre_attn_scalar": 9}),
     "gpt2": ("gpt2", {"scale_attn_by_inverse_layer_idx": True, "num_key_value_heads": None, "head_dim": None}),
@@ -95,18 +133,30 @@ OTHERS = {
 }
 
 
+def whole_model(config):
+    return AutoModelForImageTextToText if hasattr(config, "vision_config") else AutoModelForCausalLM
+
+
 def write_model(folder, kind, settings, dtype=torch.bfloat16, **saving):
     config = AutoConfig.for_model(kind, **{k: v for k, v in (SIZES | settings).items() if v is not None})
-    model, generator = AutoModelForCausalLM.from_config(config), torch.Generator().manual_seed(0)
-    for weight in model.parameters():  # transformers' initial weights are too small for a fault in attention to show
-        noise = torch.randn(weight.shape, generator=generator)
-        weight.data = weight.data + 0.2 * noise if weight.dim() == 1 else 0.15 * noise
-    model.to(dtype).save_pretrained(folder, **saving)
+    random_model(config).to(dtype).save_pretrained(folder, **saving)
     return folder
 
 
+def random_model(config):
+    torch.manual_seed(0)
+    model, generator = whole_model(config).from_config(config), torch.Generator().manual_seed(0)
+    for weight in model.parameters():  # transformers' initial weights are too small for a fault in attention to show
+        noise = torch.randn(weight.shape, generator=generator)
+        weight.data = weight.data + 0.2 * noise if weight.dim() == 1 else 0.15 * noise
+    for part in model.modules():
+        if hasattr(part, "A_log"):  # a state that fades slowly, so that a fault in it shows for long
+            part.A_log.data = torch.linspace(-5, 0, len(part.A_log))
+    return model
+
+
 def own_logits(folder, tokens):
-    model = AutoModelForCausalLM.from_pretrained(
+    model = whole_model(AutoConfig.from_pretrained(folder)).from_pretrained(
         folder, dtype=torch.float32, attn_implementation="eager", experts_implementation="eager"
     )
     with torch.no_grad():

@@ -6,20 +6,23 @@ import torch
 
 from tandem.workers.models.base import Batch
 from tandem.workers.models.cpu.jit.program import Program
+from tandem.workers.models.cpu.kernels import recurrence
 from tandem.workers.models.cpu.kernels.vector_math import FloatType
 from tandem.workers.models.cpu.kv_cache import KVCache
 from tandem.workers.models.cpu.packer import Packer
 from tandem.workers.models.cpu.torch_mode import BatchInvariantMode
 from tandem.workers.models.ops import AttentionLayer
-from tandem.workers.models.transformers_model import Attend
+from tandem.workers.models.recurrent.scan_layout import ScanLayout
+from tandem.workers.models.recurrent.state import RecurrentLayer, Scan
+from tandem.workers.models.transformers_attention import Attend
 
 
 class CpuBackend:
     device = torch.device("cpu")
-    tolerance = 2e-3
 
     def __init__(self, module: torch.nn.Module, packer: Packer, kv_type: FloatType = FloatType.FLOAT32) -> None:
         self._kv_type = kv_type
+        self.tolerance = 2e-3 if kv_type is FloatType.FLOAT32 else 0.3  # a lost context moves the logits by about 1
         self._mode, self._packer = BatchInvariantMode(module, packer), packer
 
     def make_kv_cache(self, layers: Sequence[AttentionLayer]) -> KVCache:
@@ -38,7 +41,7 @@ class CpuBackend:
         return self._mode
 
     def attention(self, batch: Batch) -> Attend:
-        parameters, context = self._kv_cache.parameters(batch), int(batch.positions.max()) + 1
+        context = int(batch.positions.max()) + 1
 
         def attend(index: int, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
             layer = self._kv_cache.layers[index]
@@ -46,7 +49,30 @@ class CpuBackend:
             if qkv.shape != (len(batch.positions), layer.heads + 2 * layer.kv_heads, layer.head_size):
                 raise ValueError(f"attention layer {index} got {tuple(qkv.shape)} for {len(batch.positions)} tokens")
             buffers = {"qkv": qkv.data_ptr(), "out": out.data_ptr()}
+            parameters = self._kv_cache.parameters(batch)  # anew: they hold only until the next call for them
             self._programs[index].run(parameters | buffers, work=2 * out.numel() * context)
             return out
 
         return attend
+
+    def scan(self, layer: RecurrentLayer) -> Scan:
+        sizes = layer.key_heads, layer.heads, layer.key_size, layer.value_size
+        shape = recurrence.Shape(*sizes, len(layer.conv_weight), layer.delta_rule)
+        program = Program(self._packer.chip, self._packer.threads)
+        shared = {name: name for name in ("table", "windows", "qkv")}
+        weight, bias = layer.conv_weight.numpy(), layer.conv_bias.numpy()
+        program.add(recurrence.convolve, shape, units="rows", weight=weight, bias=bias, **shared)
+        shared |= {name: name for name in ("sources", "segments", "bounds", "saves", "matrices", "slot_size", "out")}
+        program.add(recurrence.scan, shape, units="tiles", skip=layer.skip.numpy(), **shared)
+
+        def scan(table: torch.Tensor, matrices: torch.Tensor, layout: ScanLayout) -> torch.Tensor:
+            rows, slot_size = len(layout.windows), matrices.shape[1]
+            qkv, out = torch.empty(rows, layer.channels), torch.empty(rows, layer.heads * layer.value_size)
+            tensors = {"table": table, "windows": layout.windows, "qkv": qkv, "matrices": matrices, "out": out}
+            parameters = {name: tensor.data_ptr() for name, tensor in tensors.items()}
+            parameters |= {n: getattr(layout, n).ctypes.data for n in ("sources", "segments", "bounds", "saves")}
+            parameters |= {"rows": rows, "tiles": len(layout.sources) * shape.tiles, "slot_size": slot_size}
+            program.run(parameters, work=4 * rows * slot_size)
+            return out
+
+        return scan

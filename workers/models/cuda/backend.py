@@ -5,6 +5,7 @@ There are no graphs here: such code may read a tensor on the host at any point, 
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,8 +13,10 @@ from torch import Tensor
 
 from tandem.workers.models.base import Batch
 from tandem.workers.models.cuda.kv_cache import KVCache
+from tandem.workers.models.cuda.recurrence import scan
 from tandem.workers.models.ops import AttentionLayer
-from tandem.workers.models.transformers_model import Attend
+from tandem.workers.models.recurrent.state import RecurrentLayer, Scan
+from tandem.workers.models.transformers_attention import Attend
 
 
 class CudaBackend:
@@ -40,3 +43,6 @@ class CudaBackend:
             return out.view(query.shape).to(query.dtype)
 
         return attend
+
+    def scan(self, layer: RecurrentLayer) -> Scan:
+        return partial(scan, layer)

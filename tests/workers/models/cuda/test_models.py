@@ -5,7 +5,7 @@ from safetensors.torch import load_file, save_file
 pytest.importorskip("triton", reason="Triton has no build for this platform, or is not installed")
 
 from tandem.workers.errors import StartupError
-from tandem.workers.models.base import Batch, Span
+from tandem.workers.models.base import Batch, Span, StatePlan
 from tandem.workers.models.cuda import graphs
 from tandem.workers.models.cuda.model import CudaModel
 from tests.workers.models import zoo
@@ -108,3 +108,15 @@ def test_a_bias_of_the_head_is_added(tmp_path):
     model.allocate(1)
     logits = model.forward(Batch.pack([Span(B, 0, [0], len(B))]))
     torch.testing.assert_close(logits, module(torch.tensor([B])).logits[0] + bias, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("name", ["qwen3_5", "granitemoehybrid"])
+def test_a_recurrent_state_is_saved_shared_and_goes_on_past_a_rejection(folder_of, name):
+    a, b = (zoo.own_logits(folder_of(name), tokens) for tokens in (A, A[:1] + B))
+    model = load(folder_of(name))
+    model.allocate(2)
+    model.recurrent_state.allocate(3)
+    first = Span([*A[:4], 1], 0, [0], 0, StatePlan(saves=[(1, 2), (2, 0)]))  # two draft tokens hold, and one does not
+    model.forward(Batch.pack([Span(A[:1], 0, [1], 0), first]))
+    spans = [Span(B, 1, [1], 3, StatePlan(1, 2, [(4, 1)])), Span(A[4:], 4, [0], 2, StatePlan(2, 0, [(6, 0)]))]
+    torch.testing.assert_close(model.forward(Batch.pack(spans)), torch.cat([b[1:], a[4:]]), atol=1e-4, rtol=0)

@@ -1,0 +1,1 @@
+"""The recurrent layers of hybrid models: what they compute, and their state between passes."""
