@@ -8,6 +8,8 @@ from tandem.workers.config import EngineConfig
 from tandem.workers.errors import RequestError
 from tandem.workers.request import Request
 
+BLOCK_SIZE = 16  # tokens in a block of the KV cache
+
 
 @dataclass(frozen=True, slots=True)
 class Progress:
@@ -93,7 +95,7 @@ class EngineStats:
 
     device: str = "cpu"
     device_memory_bytes: int = 0
-    used_blocks: int = 0
+    used_blocks: int = 0  # of `BLOCK_SIZE` tokens, by which the router places requests and scales
     total_blocks: int = 0
     fork_failures: int = 0  # since the start
     preemptions: int = 0  # since the start

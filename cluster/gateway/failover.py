@@ -31,7 +31,8 @@ class Failover:
         job = replace(self._progress.remainder(), id=f"{self._progress.job.id}.{self._attempts}")
         choices = job.request.n - sum(progress.finished for progress in job.progress)
         isolated = self._crashes >= CRASHES_TO_ISOLATE
-        return Attempt(job.id, pickle.dumps(job), choices, len(job.prompt), self._prefixes, resumed, isolated)
+        output = sum(len(progress.token_ids) for progress in job.progress if not progress.finished)
+        return Attempt(job.id, pickle.dumps(job), choices, len(job.prompt), self._prefixes, resumed, isolated, output)
 
     def on_loss(self, cause: Cause, detail: str) -> RequestError | None:
         """The error that ends the request, or None if it is to be resubmitted."""

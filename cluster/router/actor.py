@@ -107,6 +107,7 @@ class Router:
         for batch in batches:
             if batch.id in link.attempts:
                 self._enqueue(batch)
+                link.mark_started(batch.id)
                 if batch.last:
                     link.release(batch.id)
                     del self._placed[batch.id], self._owners[batch.id]
@@ -147,7 +148,7 @@ class Router:
         try:
             await self._supervisor.adopt()
             while True:
-                await self._supervisor.reconcile(sum(attempt.choices for attempt in self._dispatcher.waiting()))
+                await self._supervisor.reconcile(self._dispatcher.waiting())
                 for session_id, session in list(self._sessions.items()):
                     if session.heartbeat.elapsed() > self._config.heartbeat_timeout:
                         await self.detach(session_id)

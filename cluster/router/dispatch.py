@@ -1,5 +1,6 @@
 """Which attempt goes to which worker, and when. Plain Python: no Ray, no clock."""
 
+import math
 from collections.abc import Iterable, Sequence
 from itertools import count
 from typing import TypeVar
@@ -7,11 +8,15 @@ from typing import TypeVar
 from tandem.cluster.messages import Attempt, State, WorkerStats
 from tandem.cluster.outbox import Outbox
 from tandem.cluster.router.affinity import PrefixIndex
+from tandem.cluster.router.footprint import Footprint
 from tandem.cluster.router.queue import RequestQueue
+from tandem.workers.protocol import BLOCK_SIZE
 
 # Each choice that runs on a worker adds as much to its cost as prefilling this many tokens.
 TOKENS_PER_CHOICE = 128
+HELD_PER_TOKEN = 16  # and so many tokens in its KV cache, which every step reads, as much as prefilling one
 FULL_KV = 0.95
+MOST_OVERTAKES = 32  # after these, the worker that is kept for a waiting attempt takes no other
 
 _assignments = count(1)
 
@@ -30,6 +35,27 @@ class WorkerState:
         self._capacity = capacity
         self._prefixes = PrefixIndex()
         self._last_assignment = 0
+        self._footprint = Footprint()
+        self._grown = 0  # tokens that its last report showed beyond the footprint: those of the answers so far
+        self._prefills: dict[str, int] = {}  # the tokens to compute, by attempt that has no output yet
+        self._prefill_tokens = 0
+
+    @property
+    def pool_tokens(self) -> float:
+        """The tokens that it may be given. An engine that reports no blocks has no such limit."""
+        return FULL_KV * BLOCK_SIZE * self.stats.total_blocks or math.inf
+
+    @property
+    def tokens(self) -> int:
+        return self._footprint.tokens + self._grown if self.attempts else 0
+
+    @property
+    def load(self) -> float:
+        """1 when it is full, of choices or of tokens."""
+        return max(self.choices / self._capacity, self.tokens / self.pool_tokens)
+
+    def observe(self, stats: WorkerStats) -> None:
+        self.stats, self._grown = stats, max(0, BLOCK_SIZE * stats.used_blocks - self._footprint.tokens)
 
     @property
     def is_isolating(self) -> bool:
@@ -38,21 +64,35 @@ class WorkerState:
     def has_room(self, attempt: Attempt) -> bool:
         if not self.attempts:
             return True
-        full = self.stats.used_blocks > FULL_KV * self.stats.total_blocks
-        return not (full or self.is_isolating) and self.choices + attempt.choices <= self._capacity
+        if self.is_isolating or self.choices + attempt.choices > self._capacity:
+            return False
+        return self.tokens + self._footprint.more_for(attempt) <= self.pool_tokens
 
     def cost(self, attempt: Attempt) -> tuple[int, int]:
-        return self.choices * TOKENS_PER_CHOICE - self._prefixes.cached_tokens(attempt.prefixes), self._last_assignment
+        """In tokens of prefill. A prefix that the worker has, or is computing, is neither computed nor waited for."""
+        cached = self._prefixes.cached_tokens(attempt.prefixes)
+        running = self.choices * TOKENS_PER_CHOICE + self.tokens // HELD_PER_TOKEN
+        return running + max(0, self._prefill_tokens - cached) - cached, self._last_assignment
 
     def assign(self, attempt: Attempt) -> None:
-        self.attempts[attempt.id] = attempt._replace(job=b"", prefixes=())
+        self.attempts[attempt.id] = attempt._replace(job=b"")
         self.choices += attempt.choices
+        self._footprint.add(attempt)
+        prefill = attempt.prompt_tokens + attempt.output_tokens - self._prefixes.cached_tokens(attempt.prefixes)
+        self._prefills[attempt.id] = prefill
+        self._prefill_tokens += prefill
         self._prefixes.add(attempt.prefixes)
         self._last_assignment = next(_assignments)
         self.outbox.submit(attempt)
 
+    def mark_started(self, attempt_id: str) -> None:
+        self._prefill_tokens -= self._prefills.pop(attempt_id, 0)
+
     def release(self, attempt_id: str) -> None:
-        self.choices -= self.attempts.pop(attempt_id).choices
+        attempt = self.attempts.pop(attempt_id)
+        self.mark_started(attempt_id)
+        self.choices -= attempt.choices
+        self._footprint.remove(attempt)
 
 
 AnyWorker = TypeVar("AnyWorker", bound=WorkerState)
@@ -65,10 +105,21 @@ def serving(workers: Iterable[AnyWorker]) -> list[AnyWorker]:
     return ready or [worker for worker in workers if worker.state == State.DRAINING]
 
 
+def demand(workers: Sequence[WorkerState], waiting: Sequence[Attempt], capacity: int) -> tuple[float, float]:
+    """The load that runs and the load that waits, in choices. Tokens that fill a KV cache count as `capacity`."""
+    pool = min((worker.pool_tokens for worker in workers), default=math.inf)
+    queued = Footprint()
+    for attempt in waiting:
+        queued.add(attempt)
+    running = sum(max(worker.choices, capacity * worker.tokens / worker.pool_tokens) for worker in workers)
+    return running, max(sum(attempt.choices for attempt in waiting), capacity * queued.tokens / pool)
+
+
 class Dispatcher:
     def __init__(self) -> None:
         self._queue = RequestQueue()
         self._isolated: dict[str, Attempt] = {}
+        self._overtaken: dict[str, int] = {}  # by waiting attempt: how often another took the worker kept for it
 
     def __len__(self) -> int:
         return len(self._queue) + len(self._isolated)
@@ -84,6 +135,7 @@ class Dispatcher:
 
     def discard(self, attempt_id: str) -> None:
         self._isolated.pop(attempt_id, None)
+        self._overtaken.pop(attempt_id, None)
         self._queue.discard(attempt_id)
 
     def dispatch(self, workers: Sequence[WorkerState]) -> list[tuple[str, WorkerState]]:
@@ -102,13 +154,29 @@ class Dispatcher:
                 placed.append((attempt.id, worker))
             elif worker:
                 available.remove(worker)  # give it no more until it is empty: a starting worker may never be ready
-        while first := next(iter(self._queue), None):
-            with_room = [worker for worker in available if worker.has_room(first)]
-            if not with_room:
-                break
-            costs = [worker.cost(first) for worker in with_room]
-            best = with_room[costs.index(min(costs))]
-            self._queue.take(first)
-            best.assign(first)
-            placed.append((first.id, best))
+        while available and (found := self._next(available)):
+            attempt, worker = found
+            self._queue.take(attempt)
+            self._overtaken.pop(attempt.id, None)
+            worker.assign(attempt)
+            placed.append((attempt.id, worker))
         return placed
+
+    def _next(self, workers: list[WorkerState]) -> tuple[Attempt, WorkerState] | None:
+        """The first attempt that fits, and its cheapest worker.
+
+        The emptiest worker is kept for the first attempt that fits nowhere. Those behind it run on the others, and on
+        that one too if they must, but only `MOST_OVERTAKES` times. So it neither holds them up nor starves.
+        """
+        blocked, kept = "", None
+        for attempt in self._queue.heads():
+            with_room = [worker for worker in workers if worker.has_room(attempt)]
+            if others := [worker for worker in with_room if worker is not kept]:
+                costs = [worker.cost(attempt) for worker in others]
+                return attempt, others[costs.index(min(costs))]
+            if kept is None:
+                blocked, kept = attempt.id, min(workers, key=lambda worker: (worker.is_isolating, worker.load))
+            elif with_room and (overtaken := self._overtaken.get(blocked, 0)) < MOST_OVERTAKES:
+                self._overtaken[blocked] = overtaken + 1
+                return attempt, kept
+        return None

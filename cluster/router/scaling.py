@@ -14,8 +14,8 @@ class Scaler:
         self._queued_since: float | None = None
         self._spare_since: float | None = None
 
-    def update(self, now: float, running: int, queued: int, ready: int) -> int:
-        """`running` and `queued` count choices, and `ready` counts workers."""
+    def update(self, now: float, running: float, queued: float, ready: int) -> int:
+        """`running` and `queued` are loads, of which `max_sequences` fill a worker. `ready` counts workers."""
         config = self._config
         # A queue that waits for a worker which is already starting does not ask for another, unless it would fill it.
         needed = max(math.ceil((running + queued) / config.max_sequences), ready + 1) if queued else 0
@@ -27,7 +27,7 @@ class Scaler:
         if self._queued_since is not None and now - self._queued_since >= config.scale_up_after:
             self.target, self._queued_since = min(needed, config.placement.max_workers), None
         elif self._spare_since is not None and now - self._spare_since >= config.scale_down_after:
-            self.target -= 1
+            self.target, self._spare_since = self.target - 1, now  # each step down waits its own time
         return self.target
 
 

@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, Any
 import ray
 
 from tandem.cluster.deployment_config import DeploymentConfig
-from tandem.cluster.messages import Cause, Identity, Overview, Report, State, WorkerStats, WorkerView
-from tandem.cluster.router.dispatch import serving
+from tandem.cluster.messages import Attempt, Cause, Identity, Overview, Report, State, WorkerStats, WorkerView
+from tandem.cluster.router.dispatch import demand, serving
 from tandem.cluster.router.scaling import Scaler
 from tandem.cluster.router.worker_link import Superseded, WorkerLink
 from tandem.cluster.runtime.deployment import WORKER_PREFIX, differences, find_actors
@@ -67,7 +67,7 @@ class Supervisor:
         views = [replace(one, detail=one.detail + failure) if one.state == State.STARTING else one for one in views]
         return Overview(os.getpid(), queued, views, self.lost, self.start_failure)
 
-    async def reconcile(self, queued_choices: int) -> None:
+    async def reconcile(self, waiting: list[Attempt]) -> None:
         """Start or drain workers until there are as many as the load needs."""
         if not self._config.placement.is_private:
             draining = await in_thread(draining_nodes)
@@ -78,12 +78,13 @@ class Supervisor:
             if link.state == State.REFUSED and time.monotonic() - link.checked_at > REFUSAL_SECONDS:
                 self._remove(link)
         active = self._active()
-        running, ready = sum(link.choices for link in self.links), sum(link.state == State.READY for link in active)
+        running, queued = demand(self.links, waiting, self._config.max_sequences)
+        ready = sum(link.state == State.READY for link in active)
         before = self._scaler.target
-        target = self._scaler.update(time.monotonic(), running, queued_choices, ready)
+        target = self._scaler.update(time.monotonic(), running, queued, ready)
         if target != before:
             self._router.log(logging.INFO, f"scaling from {before} to {target} worker(s)")
-        for link in sorted(active, key=lambda link: (link.state != State.READY, -link.choices))[target:]:
+        for link in sorted(active, key=lambda link: (link.state != State.READY, -link.load))[target:]:
             self._drain(link, "the load no longer needs it")
         self._hand_over()
         await self._start_missing()
@@ -178,6 +179,7 @@ class Supervisor:
                 self._next_start = time.monotonic() + self._backoff
             level = logging.DEBUG if self._first_try else logging.WARNING
             self._router.log(level, f"{link.id} did not start: {reason}")
+        link.state = State.STARTING  # first, so that draining workers count as serving, and are pinged
         self._return_lost(link, reason)
         self._remove(link)
 

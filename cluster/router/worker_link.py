@@ -48,7 +48,7 @@ class WorkerLink(WorkerState):
         """A worker that does not answer in time counts as unresponsive until its next report."""
         try:
             async with asyncio.timeout(seconds):
-                await ray_internals.ping(self.actor)
+                self.unresponsive |= not await self.actor.has_node.remote()
         except (TimeoutError, RayError):
             self.unresponsive = True
 
@@ -80,7 +80,8 @@ class WorkerLink(WorkerState):
             if report is None:
                 raise Superseded
             self._heartbeat.reset()
-            self.has_reported, self.unresponsive, self.stats = True, False, report.stats
+            self.has_reported, self.unresponsive = True, False
+            self.observe(report.stats)
             if report.registry is not None:
                 self.registry = report.registry
             supervisor.on_report(self, report)

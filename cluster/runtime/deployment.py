@@ -19,13 +19,14 @@ log = logging.getLogger(__name__)
 
 ROUTER_PREFIX = "router-"
 WORKER_PREFIX = "worker-"
-_RECORDS = ("settings", "placement", "processors")
+_NAMESPACE_PREFIX = "tandem-"
+_RECORDS = ("settings", "placement", "processors", "context")
 
 
 class Deployment:
     def __init__(self, name: str) -> None:
         self.name = name
-        self.namespace = f"tandem-{name}"
+        self.namespace = _NAMESPACE_PREFIX + name
         self.created_here = False
         self._agreed: dict[str, dict[str, Any]] = {}
 
@@ -66,6 +67,19 @@ class Deployment:
                 "match them, take it down with `tandem stop`, or choose another --name"
             )
         self._agreed[kind] = ours
+
+    @classmethod
+    def of_actor(cls) -> "Deployment":
+        """The deployment that the calling actor belongs to."""
+        return cls(ray.get_runtime_context().namespace.removeprefix(_NAMESPACE_PREFIX))
+
+    def agree_on_context(self, fitting: int) -> int:
+        """The first worker to load its model chooses the context for all."""
+        return int(self.setdefault("context", {"tokens": fitting})["tokens"])
+
+    def context(self) -> int | None:
+        """None until a worker has chosen it, and where the settings fix it."""
+        return (self._read("context") or {}).get("tokens")
 
     def is_current(self) -> bool:
         """Whether the deployment that this process joined has been neither stopped nor replaced."""

@@ -5,6 +5,7 @@ never forks the server, and however the server ends, the watchdog sees its pipe 
 """
 
 import contextlib
+import ctypes
 import json
 import os
 import secrets
@@ -15,6 +16,7 @@ import sys
 import tempfile
 import threading
 import time
+from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +26,8 @@ from tandem.workers.errors import StartupError
 
 _USERS_HOME = "_TANDEM_USERS_HOME"
 _TRIES = 3
+_VITAL = ("gcs_server", "raylet")
+_PR_SET_CHILD_SUBREAPER = 36
 _MAX_TEMP_DIR = 24  # Ray's socket files lie some 80 characters deeper, and such a path may have 107
 
 _PRIVATE = {
@@ -77,15 +81,27 @@ class PrivateRay:
                 stdout=subprocess.PIPE,
                 stderr=log,
                 process_group=0,
+                bufsize=0,
             )
+        self._started, self._ended = Future[dict[str, str]](), Future[dict[str, str]]()
+        threading.Thread(target=self._read_watchdog, daemon=True).start()
+
+    def _read_watchdog(self) -> None:
+        assert self._watchdog.stdout
+        for message in (self._started, self._ended):
+            message.set_result(json.loads(self._watchdog.stdout.readline() or '{"error": "its watchdog ended"}'))
 
     def address(self) -> str:
         """Wait until Ray is up."""
-        assert self._watchdog.stdout
-        started = json.loads(self._watchdog.stdout.readline() or '{"error": "its process ended"}')
+        started = self._started.result()
         if "error" in started:
             raise StartupError(f"Ray did not start: {started['error']}")
         return str(started["address"])
+
+    def failure(self) -> str:
+        """Wait until Ray, once it is up, has lost a process that it cannot do without. Returns the message."""
+        self.address()
+        return f"the private Ray is lost, because {self._ended.result()['error']}: start the server again"
 
     def stop(self) -> None:
         """Return once every process has ended."""
@@ -94,8 +110,10 @@ class PrivateRay:
         try:
             self._watchdog.wait(60)
         except subprocess.TimeoutExpired:
-            os.killpg(self._watchdog.pid, signal.SIGKILL)
+            self._watchdog.kill()
             self._watchdog.wait()
+        with contextlib.suppress(ProcessLookupError, PermissionError):  # what a watchdog that was killed has left
+            os.killpg(self._watchdog.pid, signal.SIGKILL)
         shutil.rmtree(self.folder, ignore_errors=True)
 
 
@@ -108,6 +126,8 @@ def restore_home() -> None:
 def _run_watchdog(folder: str, resources: dict[str, Any], tries: int) -> None:
     answer = os.dup(1)
     os.dup2(2, 1)
+    if sys.platform == "linux":  # the children of a raylet that is killed become this process's, and so are found
+        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
     watcher = threading.Thread(target=_end_with_server, args=(folder,))
     watcher.start()
     try:
@@ -120,9 +140,22 @@ def _run_watchdog(folder: str, resources: dict[str, Any], tries: int) -> None:
             os.dup2(answer, 1)
             os.execv(sys.executable, [*sys.orig_argv[:-1], str(tries - 1)])
         started = {"error": " ".join(str(error).split())[:300]}
-    with contextlib.suppress(BrokenPipeError):
-        os.write(answer, f"{json.dumps(started)}\n".encode())
+    _tell_server(answer, started)
+    for process in psutil.Process().children():
+        with contextlib.suppress(psutil.Error):
+            if (name := process.name()) in _VITAL:
+                threading.Thread(target=_report_end, args=(answer, process, name), daemon=True).start()
     watcher.join()
+
+
+def _report_end(answer: int, process: psutil.Process, name: str) -> None:
+    process.wait()
+    _tell_server(answer, {"error": f"its {name} ended"})
+
+
+def _tell_server(answer: int, message: dict[str, str]) -> None:
+    with contextlib.suppress(BrokenPipeError):
+        os.write(answer, f"{json.dumps(message)}\n".encode())
 
 
 def _end_with_server(folder: str) -> None:

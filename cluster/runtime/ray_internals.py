@@ -16,10 +16,6 @@ def is_alive(actor: Any) -> bool:
     return bool(actor._get_local_state() == ActorTableData.ALIVE)
 
 
-async def ping(actor: Any) -> None:
-    await actor.__ray_ready__.remote()
-
-
 def redirect_messages(log: logging.Logger) -> None:
     """Ray prints a paragraph for each process that dies, which the router already logs in one line."""
     ray._private.worker.print_to_stdstream = lambda data, ignore_prefix: log.debug("Ray: %s", *data["lines"][:1])

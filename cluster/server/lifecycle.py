@@ -19,7 +19,7 @@ from tandem.cluster.runtime.private_ray import PrivateRay
 from tandem.cluster.server import startup
 from tandem.cluster.settings import Settings
 from tandem.cluster.tasks import in_thread, race
-from tandem.workers.errors import StartupError, TandemError
+from tandem.workers.errors import StartupError, TandemError, Unavailable
 
 if TYPE_CHECKING:
     from tandem.cluster.gateway.router_link import RouterLink
@@ -82,7 +82,7 @@ class _Server:
         health = asyncio.create_task(self._grpc.keep_health())
         reason = "the server is shutting down"
         try:
-            await race(self._work(), self._drain_on_signal())
+            await race(self._work(), self._drain_on_signal(), self._watch_private_ray())
         except TandemError as error:
             reason = str(error)
             if isinstance(error, StartupError):
@@ -129,9 +129,16 @@ class _Server:
         sys.setswitchinterval(0.001)  # a busy loop must not keep the threads of gRPC, Ray and the preprocessor waiting
         gc.freeze()  # what was imported is never garbage, and walking it would stall every stream
         await startup.await_workers(settings, link, deployment.created_here)
+        agreed = await in_thread(deployment.context)
+        preprocessor.max_context = agreed or preprocessor.max_context
         self._ready = True
         grpc_address = join_host(settings.host, self._grpc.port)
         print(f"Tandem is ready: gRPC {grpc_address}, HTTP {self._http_url}, model {settings.model}", flush=True)
+        await asyncio.Future()
+
+    async def _watch_private_ray(self) -> None:
+        if self._private:
+            raise Unavailable(await in_thread(self._private.failure))
         await asyncio.Future()
 
     async def _drain_on_signal(self) -> None:

@@ -13,6 +13,7 @@ import tandem
 from tandem.cluster.deployment_config import DeploymentConfig
 from tandem.cluster.engine_class import load_engine_class
 from tandem.cluster.messages import Commands, Identity, LogLine, OutputBatch, Report
+from tandem.cluster.runtime.deployment import Deployment
 from tandem.cluster.runtime.private_ray import restore_home
 from tandem.cluster.worker.engine_loop import EngineLoop
 from tandem.workers.config import EngineConfig
@@ -43,6 +44,8 @@ class Worker:
         self._id = worker_id
         self._config = config
         self._node_id = ray.get_runtime_context().get_node_id()
+        self._deployment = Deployment.of_actor()
+        self._raylet_pid = os.getppid()
         self._registry_sent_in = ""  # a session, not a flag: the last router's poll may still be under way
         self._logs = _LogBuffer()
         logging.getLogger("tandem").addHandler(self._logs)
@@ -53,6 +56,10 @@ class Worker:
         self._loop.begin(session)
         node_ip = ray.util.get_node_ip_address()
         return Identity(tandem.__version__, socket.gethostname(), os.getpid(), self._node_id, node_ip)
+
+    def has_node(self) -> bool:
+        """A worker outlives its node's raylet by a moment, in which it still answers."""
+        return os.getppid() == self._raylet_pid
 
     def send(self, session: str, commands: Commands) -> None:
         self._loop.send(session, commands)
@@ -67,12 +74,16 @@ class Worker:
         if loop.ready and self._registry_sent_in != session:
             registry, self._registry_sent_in = dict(loop.registry), session
         fault = loop.fault or loop.hang(self._config.step_timeout, self._config.heartbeat_timeout)
-        return Report(batches, fault, loop.stats, registry, self._logs.take())
+        return Report(
+            batches, fault if self.has_node() else "its node was lost", loop.stats, registry, self._logs.take()
+        )
 
     def _start_engine(self) -> Engine:
         placement = self._config.placement
         chosen = {"device": placement.device, "threads": placement.threads, "memory_share": self._memory_share()}
         engine = load_engine_class(self._config.engine)()
+        if hasattr(engine, "agree_on_context"):
+            engine.agree_on_context = self._deployment.agree_on_context
         try:
             engine.setup(EngineConfig.model_validate(self._config.engine_config | chosen))
         except MemoryError:

@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from tandem.workers.protocol import BLOCK_SIZE as BLOCK_SIZE
+
 if TYPE_CHECKING:
     import torch
-
-BLOCK_SIZE = 16  # tokens in one block of the KV cache
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,15 +1,17 @@
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from tandem.cluster.messages import Attempt, State, WorkerStats
 from tandem.cluster.router.affinity import prefix_hashes
-from tandem.cluster.router.dispatch import Dispatcher, WorkerState
+from tandem.cluster.router.dispatch import MOST_OVERTAKES, Dispatcher, WorkerState, demand
 
 
-def ready_workers(count, capacity=4):
+def ready_workers(count, capacity=4, pool=0):
     made = [WorkerState(f"w{index}", capacity) for index in range(count)]
     for worker in made:
         worker.state = State.READY
+        worker.observe(WorkerStats(total_blocks=pool // 16))
     return made
 
 
@@ -48,7 +50,7 @@ def test_an_attempt_wider_than_any_worker_runs_on_an_empty_one():
 def test_a_worker_whose_kv_pool_is_full_gets_no_more():
     dispatcher, workers = Dispatcher(), ready_workers(1)
     place(dispatcher, workers, attempt("a"))
-    workers[0].stats = WorkerStats(used_blocks=99, total_blocks=100)
+    workers[0].observe(WorkerStats(used_blocks=99, total_blocks=100))
     assert place(dispatcher, workers, attempt("b")) == {}
 
 
@@ -99,7 +101,7 @@ def test_an_isolated_attempt_gets_a_worker_to_itself_even_when_all_are_kept_busy
 
 @given(st.lists(st.tuples(st.sampled_from(["add", "isolated", "end", "cancel"]), st.integers(0, 999)), max_size=60))
 def test_every_attempt_runs_once_an_isolated_one_runs_alone_and_no_worker_is_overfilled(moves):
-    dispatcher, workers, started, wanted = Dispatcher(), ready_workers(3), [], set()
+    dispatcher, workers, started, wanted = Dispatcher(), ready_workers(3, pool=1600), [], set()
 
     def step():
         started.extend(name for name, _ in dispatcher.dispatch(workers))
@@ -107,7 +109,7 @@ def test_every_attempt_runs_once_an_isolated_one_runs_alone_and_no_worker_is_ove
         for worker in workers:
             assert worker.choices == sum(one.choices for one in worker.attempts.values())
             assert len(worker.attempts) <= 1 or (
-                worker.choices <= 4 and not any(t.isolated for t in worker.attempts.values())
+                worker.choices <= 4 and worker.tokens <= 1600 and not any(t.isolated for t in worker.attempts.values())
             )
 
     for index, (move, number) in enumerate(moves):
@@ -127,6 +129,7 @@ def test_every_attempt_runs_once_an_isolated_one_runs_alone_and_no_worker_is_ove
         step()
     assert sorted(started) == sorted(wanted)
     assert len(dispatcher) == 0
+    assert not any(worker._footprint.tokens or worker._prefill_tokens for worker in workers)
 
 
 def test_an_isolated_attempt_does_not_wait_for_a_worker_that_may_never_start():
@@ -135,3 +138,54 @@ def test_an_isolated_attempt_does_not_wait_for_a_worker_that_may_never_start():
     assert place(dispatcher, workers, attempt("isolated", isolated=True), attempt("b")) == {}
     workers[0].release("a")
     assert place(dispatcher, workers) == {"isolated": "w0"}
+
+
+def test_long_prompts_fill_a_worker_by_their_tokens_and_their_queue_asks_for_more_workers():
+    dispatcher, workers = Dispatcher(), ready_workers(2, capacity=256, pool=8192)
+    placed = place(dispatcher, workers, *(attempt(f"t{index}", [index] * 5000) for index in range(200)))
+    assert sorted(placed.values()) == ["w0", "w1"]
+    running, queued = demand(workers, dispatcher.waiting(), 256)
+    assert (round(running / 256), round(queued / 256)) == (1, 128)
+    assert place(dispatcher, workers, attempt("small")).keys() == {"small"}
+
+
+def test_a_prefix_that_prompts_share_is_counted_once():
+    prompts = (attempt(f"t{index}", [*range(5000), index]) for index in range(50))
+    assert len(place(Dispatcher(), ready_workers(1, capacity=256, pool=8192), *prompts)) == 50
+
+
+def test_the_answers_so_far_count_whether_reported_or_resumed():
+    dispatcher, workers = Dispatcher(), ready_workers(1, capacity=256, pool=8192)
+    place(dispatcher, workers, attempt("a"))
+    assert place(dispatcher, workers, attempt("resumed", output_tokens=8000)) == {}
+    workers[0].observe(WorkerStats(used_blocks=6000 // 16, total_blocks=8192 // 16))
+    assert len(place(dispatcher, workers, *(attempt(f"t{index}", [index] * 1000) for index in range(5)))) == 1
+
+
+def test_a_worker_with_a_long_prompt_to_compute_is_passed_over_until_it_has_done_so():
+    dispatcher, workers = Dispatcher(), ready_workers(2, capacity=256)
+    assert place(dispatcher, workers, attempt("long", range(3000))) == {"long": "w0"}
+    assert set(place(dispatcher, workers, *(attempt(f"a{index}") for index in range(8))).values()) == {"w1"}
+    workers[0].mark_started("long")
+    assert place(dispatcher, workers, attempt("b")) == {"b": "w0"}
+
+
+def test_small_requests_run_while_a_wide_one_waits_for_the_worker_that_is_kept_for_it():
+    dispatcher, workers = Dispatcher(), ready_workers(4, capacity=8)
+    place(dispatcher, workers, *(attempt(worker.id) for worker in workers))
+    placed = place(dispatcher, workers, attempt("wide", choices=8), *(attempt(f"t{index}") for index in range(10)))
+    assert (len(placed), set(placed.values())) == (10, {"w1", "w2", "w3"})
+    workers[0].release("w0")
+    assert place(dispatcher, workers) == {"wide": "w0"}
+
+
+@pytest.mark.parametrize("large", [{"choices": 8}, {"prompt": range(7760)}], ids=["choices", "tokens"])
+def test_a_large_request_does_not_starve_behind_small_ones_that_never_stop(large):
+    dispatcher, [worker] = Dispatcher(), ready_workers(1, capacity=8, pool=8192)
+    place(dispatcher, [worker], attempt("first"), attempt("second"))
+    dispatcher.add(attempt("large", **large))
+    for index in range(MOST_OVERTAKES + 3):
+        if "large" in place(dispatcher, [worker], attempt(f"t{index}")):
+            break
+        worker.release(next(iter(worker.attempts)))
+    assert "large" in worker.attempts and index >= MOST_OVERTAKES

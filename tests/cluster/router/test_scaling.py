@@ -24,5 +24,19 @@ def test_a_queue_that_waits_for_a_starting_worker_asks_for_no_other():
 
 def test_workers_that_stay_spare_leave_down_to_what_the_load_needs():
     scaler = Scaler(CONFIG, workers=4)
-    assert [scaler.update(now, running=8, queued=0, ready=4) for now in (0, 59, 60, 61, 999)] == [4, 4, 3, 2, 2]
+    assert [scaler.update(now, running=8, queued=0, ready=4) for now in (0, 59, 60, 119, 120, 999)] == [
+        4,
+        4,
+        3,
+        3,
+        2,
+        2,
+    ]
     assert [scaler.update(now, running=0, queued=0, ready=2) for now in (1000, 1060, 9999)] == [2, 1, 1]
+
+
+def test_a_short_lull_after_a_long_quiet_takes_one_worker_and_not_all():
+    scaler = Scaler(CONFIG, workers=4)
+    for now in range(59):
+        scaler.update(now, running=15, queued=0, ready=4)
+    assert [scaler.update(now, running=0, queued=0, ready=4) for now in range(59, 66)][-1] == 3

@@ -1,7 +1,8 @@
+import asyncio
 import os
 import signal
 import time
-from unittest.mock import Mock
+from unittest.mock import AsyncMock, Mock
 
 import grpc
 import pytest
@@ -12,6 +13,7 @@ from benchmarks.support.server import Server, is_running, until, whole
 from tandem.cluster.messages import State
 from tandem.cluster.router.dispatch import WorkerState, serving
 from tandem.cluster.router.supervisor import Supervisor
+from tests.cluster.router.test_scaling import CONFIG
 
 
 def test_workers_come_with_the_queue_and_one_that_goes_hands_its_streams_over(tiny_model):
@@ -72,3 +74,12 @@ def test_a_stream_is_not_moved_to_a_worker_that_was_lost_along_with_its_own(tiny
             answer = whole([first, *call])
             assert (answer.choices[0].token_ids, answer.usage.migrations) == (expected([5], 2), 1)
         streams[2][1].cancel()
+
+
+def test_when_the_last_ready_worker_is_lost_the_draining_ones_are_pinged_before_they_get_its_streams():
+    lost = Mock(state=State.READY, attempts={"a": None}, run=AsyncMock(return_value="it has been silent"))
+    draining = Mock(state=State.DRAINING, ping=AsyncMock())
+    supervisor = Supervisor(CONFIG, Mock())
+    supervisor.links, supervisor._remove = [lost, draining], Mock()
+    asyncio.run(supervisor._supervise(lost))
+    draining.ping.assert_called_once()

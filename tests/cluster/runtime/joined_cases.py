@@ -32,10 +32,10 @@ class Scenario:
         return next(call), call
 
 
-def assert_moves_on(first, call, at_most=1):
+def assert_moves_on(first, call):
     answer = whole([first, *call])
     assert answer.choices[0].token_ids == expected([5], 2)
-    assert 1 <= answer.usage.migrations <= at_most
+    assert answer.usage.migrations == 1
 
 
 @pytest.fixture(scope="module")
@@ -95,7 +95,7 @@ def test_a_worker_with_other_processors_gets_no_requests_and_a_lost_node_loses_n
     assert (refused.running_requests, scenario.server.is_healthy()) == (0, False)
     scenario.cluster.remove_node(stray, allow_graceful=False)
     scenario.nodes.append(scenario.add_node())
-    assert_moves_on(*stream, at_most=2)  # the node's two workers outlive its raylet, each by a moment of its own
+    assert_moves_on(*stream)  # not by way of the node's other worker, which outlives its raylet by a moment
 
 
 def test_stop_takes_the_actors_down_and_their_gateway_with_them(scenario):

@@ -3,10 +3,13 @@ import os
 import re
 import subprocess
 import sys
+from pathlib import Path
 
+import grpc
 import pytest
 
-from benchmarks.support.server import ROOT, isolated
+from benchmarks.support import free_engine
+from benchmarks.support.server import ROOT, Server, isolated
 
 # Besides loopback, the namespace has an address and a default route that lead nowhere: Ray takes them if it may.
 DEAD_END = "ip link add out type veth peer name nowhere && ip address add 192.0.2.2/24 dev out && ip link set out up"
@@ -39,3 +42,18 @@ def test_the_private_ray_listens_on_and_connects_to_loopback_only(tiny_model, tm
     listened = [found for line in lines for found in re.findall(r"listen\(\d+<TCP(?:v6)?:\[\[?(.+?)\]?:\d+\]>", line)]
     assert reached and len(listened) >= 6  # two APIs, Ray's head and node, the router, the worker
     assert [address for address in {*reached, *listened} if not is_loopback(address)] == []
+
+
+@pytest.mark.parametrize("name", ["raylet", "gcs_server"])
+def test_losing_a_process_of_the_private_ray_ends_the_server_with_one_line_and_leaves_nothing(tiny_model, name):
+    with Server("--model", tiny_model, "--engine", free_engine.NAME) as server:
+        call = server.stub.GenerateStream(free_engine.ask(2, pace=100))
+        next(call)
+        [process] = [process for process in server.processes() if process.name() == name]
+        folder, before = Path(process.environ()["HOME"]), len(server.log())
+        process.kill()
+        assert server.process.wait(20) == 1
+        assert call.code() == grpc.StatusCode.UNAVAILABLE
+        [line] = [line for line in server.log()[before:].splitlines() if not re.search(" (INFO|WARNING) ", line)]
+        assert line.startswith(f"Error: the private Ray is lost, because its {name} ended")
+        assert (server.processes(), folder.exists()) == ([], False)
