@@ -31,7 +31,9 @@ class EngineConfig(BaseModel):
     quantize: Literal["int8", "int4"] | None = model_flag(
         None, "Round the target's weights to fewer bits.", metavar="int8|int4"
     )
-    max_context: int | None = model_flag(None, "Most tokens of prompt and answer. Default: the model's.", ge=2)
+    max_context: int | None = model_flag(
+        None, "Most tokens of prompt and answer. Default: the model's, if it fits.", ge=2
+    )
     plugins: dict[str, str] = model_flag({}, "A further processor.", "--plugin", metavar="NAME=MODULE:CLASS")
 
     device: Literal["auto", "cpu", "cuda"] = worker_flag("auto", "Where the models run.", metavar="auto|cpu|cuda")

@@ -133,6 +133,7 @@ def assemble(model_info, target, draft, config, plugins=None, seed=0, self_draft
         seed,
         self_draft=self_draft,
     )
+    engine.shares.request_seconds = engine.shares.step_seconds = np.inf  # a busy machine must not change a step count
     return engine
 
 

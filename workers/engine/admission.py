@@ -10,10 +10,14 @@ from tandem.workers.errors import ProcessorError, RequestError
 from tandem.workers.processors.builder import ChainBuilder
 from tandem.workers.processors.faults import describe
 from tandem.workers.protocol import Job
+from tandem.workers.scheduling.block_pool import extend_hashes
 from tandem.workers.scheduling.sequence import Sequence
 
 BUILD_SECONDS = 60.0
 IDLE_WAIT_SECONDS = 0.01
+# Up to these sizes a job's sequences are made between two steps, in a few milliseconds.
+QUICK_PROMPT_TOKENS = 2**17  # counted once for each choice
+QUICK_RESUMED_TOKENS = 2048
 
 Built = list[Sequence] | RequestError
 
@@ -27,7 +31,7 @@ class Admission:
     def add(self, job: Job) -> None:
         future: Future[Built] = Future()
         self._building[job.id] = future, time.monotonic() + BUILD_SECONDS
-        if self._chains.is_slow(job.request):
+        if self._chains.is_slow(job.request) or _is_large(job):
             # A thread of its own, so that a constructor that never returns holds up no other job.
             threading.Thread(target=self._build, args=(job, future), name="tandem-build", daemon=True).start()
         else:
@@ -51,15 +55,24 @@ class Admission:
     def _build(self, job: Job, future: Future[Built]) -> None:
         choices = [index for index in range(job.request.n) if not (job.progress and job.progress[index].finished)]
         sequences: list[Sequence] = []
+        hashes: list[bytes] = []
         try:
+            extend_hashes(hashes, list(job.prompt))
             for index in choices:
                 if job.id not in self._building:  # cancelled, or given up on
                     return
                 chain = self._chains.build(job.request, like=sequences[0].chain if sequences else None)
+                chain.share = sequences[0].chain.share if sequences else chain.share
                 sequences.append(Sequence(job, index, chain, self._model_info))
+                sequences[-1].hashes = hashes.copy()
         except RequestError as error:
             future.set_result(error)
         except Exception as error:
             future.set_result(RequestError(f"the request could not be set up: {describe(error)}"))
         else:
             future.set_result(sequences)
+
+
+def _is_large(job: Job) -> bool:
+    resumed = sum(len(progress.token_ids) for progress in job.progress)
+    return job.request.n * len(job.prompt) > QUICK_PROMPT_TOKENS or resumed > QUICK_RESUMED_TOKENS

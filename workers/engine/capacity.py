@@ -1,5 +1,7 @@
 """How many blocks the KV cache gets, how large a step may be, and how steps shrink when memory runs out."""
 
+import logging
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import psutil
@@ -18,6 +20,8 @@ from tandem.workers.speculation.drafter import ROWS_PER_SEQUENCE
 from tandem.workers.speculation.proposers.draft_model import CATCH_UP_STEPS
 from tandem.workers.speculation.verifier import SAMPLER_ROWS
 
+log = logging.getLogger(__name__)
+
 # Of the memory that is free once the weights are loaded. A host's is shared with the system, the
 # gateway and Ray, which kills workers when it runs short.
 POOL_SHARE = {"cpu": 0.5, "cuda": 0.9}
@@ -25,6 +29,7 @@ STEP_TOKENS = {"cpu": 256, "cuda": 1024}
 SAMPLER_COPIES = 7  # of the logits being sampled, that the verifier holds at once
 STATE_SHARE = 0.5  # of the pool's memory, that recurrent states may take
 MOST_SLOTS_PER_SEQUENCE = 8  # a sequence's own state, and checkpoints for it and for those that came before
+CONTEXT_STEP = 256  # a context that is shrunk to fit is a multiple of this
 RECOVERY_STEPS = 500  # without running out of memory, after which steps may double again
 
 
@@ -36,10 +41,16 @@ class Capacity:
     step_tokens: int
     max_sequences: int
     state_slots: tuple[int, int]  # the target's and the draft's; 0 for a model without recurrent state
+    max_context: int
 
 
-def provision(config: EngineConfig, max_context: int, target: Model, draft: Model | None) -> Capacity:
-    """Give both models their KV caches, or raise `StartupError`."""
+def provision(
+    config: EngineConfig, max_context: int, target: Model, draft: Model | None, agree: Callable[[int], int]
+) -> Capacity:
+    """Give both models their KV caches, or raise `StartupError`.
+
+    `agree` is told the context that fits here, and returns the one that all workers use.
+    """
     device, models = target.device, [model for model in (target, draft) if model]
     step_tokens = config.step_tokens or STEP_TOKENS[device.type]
     if device.type == "cuda":
@@ -50,6 +61,11 @@ def provision(config: EngineConfig, max_context: int, target: Model, draft: Mode
     block_bytes = sum(model.block_bytes for model in models)
     states = [model.recurrent_state for model in models if model.recurrent_state]
     slot_bytes = sum(state.slot_bytes for state in states)
+    if not config.max_context and not config.kv_cache_tokens:
+        fitting = fitting_context(config, max_context, block_bytes, slot_bytes, free, device.type)
+        if (agreed := agree(fitting)) < max_context:
+            log.warning("max_context is %d: the model's %d tokens do not fit in memory", agreed, max_context)
+            max_context = agreed
     slots = state_slots(config, max_context, block_bytes, slot_bytes, free, device.type) if states else 0
     blocks = pool_blocks(config, max_context, block_bytes, free, device.type, slots * slot_bytes)
     with needing_memory(f"a KV cache of {blocks * BLOCK_SIZE} tokens", "lower --kv-cache-tokens or --memory-share"):
@@ -59,7 +75,7 @@ def provision(config: EngineConfig, max_context: int, target: Model, draft: Mode
             state.allocate(slots)
     max_sequences = min(config.max_sequences, slots // SLOTS_PER_SEQUENCE) if states else config.max_sequences
     target_slots, draft_slots = (slots if model and model.recurrent_state else 0 for model in (target, draft))
-    return Capacity(name, total, blocks, step_tokens, max_sequences, (target_slots, draft_slots))
+    return Capacity(name, total, blocks, step_tokens, max_sequences, (target_slots, draft_slots), max_context)
 
 
 def _profile(config: EngineConfig, step_tokens: int, target: Model, draft: Model | None) -> int:
@@ -78,6 +94,17 @@ def _profile(config: EngineConfig, step_tokens: int, target: Model, draft: Model
     return spare_bytes(device, config.memory_share)
 
 
+def fitting_context(
+    config: EngineConfig, max_context: int, block_bytes: int, slot_bytes: int, free_bytes: int, device: str
+) -> int:
+    """`max_context` if it fits, else what a KV cache of the usual size holds. A worker with less fits that too."""
+    usual, most = _spare_blocks(config, block_bytes, free_bytes, device, SLOTS_PER_SEQUENCE * slot_bytes)
+    if blocks_for(max_context) <= most:
+        return max_context
+    tokens = int(usual * BLOCK_SIZE * (1 - STATE_SHARE if slot_bytes else 1))
+    return min(max_context, max(1, tokens // CONTEXT_STEP) * CONTEXT_STEP)
+
+
 def state_slots(
     config: EngineConfig, max_context: int, block_bytes: int, slot_bytes: int, free_bytes: int, device: str
 ) -> int:
@@ -92,13 +119,10 @@ def pool_blocks(
     config: EngineConfig, max_context: int, block_bytes: int, free_bytes: int, device: str, state_bytes: int = 0
 ) -> int:
     """At least enough for one sequence of `max_context` tokens beside the recurrent states, or `StartupError`."""
-    free_bytes = _own_share(config, free_bytes, device)
-    fitting = max(0, free_bytes - state_bytes) // block_bytes
+    usual, fitting = _spare_blocks(config, block_bytes, free_bytes, device, state_bytes)
     if config.kv_cache_tokens:
         blocks, setting = blocks_for(config.kv_cache_tokens), "--kv-cache-tokens"
     else:
-        fitting = int(fitting * (1 + POOL_SHARE[device]) / 2)
-        usual = (int(free_bytes * POOL_SHARE[device]) - state_bytes) // block_bytes
         least = blocks_for(max_context)
         blocks, setting = max(least, min(usual, least * config.max_sequences)), "--max-context"
     if blocks > fitting:
@@ -107,6 +131,16 @@ def pool_blocks(
             f"and {fitting * block_bytes / 1e9:.1f} GB can be spared: set {setting} to at most {fitting * BLOCK_SIZE}"
         )
     return blocks
+
+
+def _spare_blocks(
+    config: EngineConfig, block_bytes: int, free_bytes: int, device: str, state_bytes: int
+) -> tuple[int, int]:
+    """The blocks that the KV cache usually gets, and the most that it may."""
+    free_bytes = _own_share(config, free_bytes, device)
+    everything = max(0, free_bytes - state_bytes) // block_bytes
+    most = everything if config.kv_cache_tokens else int(everything * (1 + POOL_SHARE[device]) / 2)
+    return (int(free_bytes * POOL_SHARE[device]) - state_bytes) // block_bytes, most
 
 
 def _own_share(config: EngineConfig, free_bytes: int, device: str) -> int:

@@ -2,6 +2,7 @@
 
 import threading
 import time
+from dataclasses import replace
 from typing import ClassVar
 
 import torch
@@ -10,6 +11,7 @@ from tandem.workers.config import EngineConfig
 from tandem.workers.engine.admission import Admission
 from tandem.workers.engine.capacity import Backoff, provision
 from tandem.workers.engine.proposers import make_drafter
+from tandem.workers.engine.shares import Shares
 from tandem.workers.errors import Overloaded, RequestError
 from tandem.workers.frontend.preprocessor import Preprocessor
 from tandem.workers.models.base import Batch, Model
@@ -32,7 +34,7 @@ class SpeculativeEngine:
     def step(self) -> list[Output]:
         outputs = self._admit()
         batch = [Scheduled(sequence, count) for sequence, count in self.scheduler.schedule()]
-        if not batch:
+        if not (batch := self.shares.allot(batch, self.scheduler.step_tokens)):
             return outputs
         started = time.perf_counter()
         with torch.no_grad():
@@ -48,7 +50,9 @@ class SpeculativeEngine:
         return outputs + self._resize_steps(out_of_memory=any(verdict.out_of_memory for verdict in verdicts))
 
     def add(self, job: Job) -> None:
-        self._admission.add(job)
+        # A job that arrived while the workers were loading was checked against the model's whole context.
+        room = self.preprocessor.room(job.request, len(job.prompt))
+        self._admission.add(replace(job, max_tokens=min(job.max_tokens, room)))
 
     def abort(self, job_id: str) -> None:
         self._admission.drop(job_id)
@@ -74,6 +78,10 @@ class SpeculativeEngine:
         self_draft = load_self_draft(config, target, draft, preprocessor.max_context)
         self.assemble(config, preprocessor, target, draft, self_draft=self_draft)
 
+    def agree_on_context(self, fitting: int) -> int:
+        """The context to use, given what fits here. A worker replaces this with its deployment's agreement."""
+        return fitting
+
     def assemble(
         self,
         config: EngineConfig,
@@ -91,13 +99,14 @@ class SpeculativeEngine:
         """
         self.preprocessor, self.target = preprocessor, target
         model_info, device = preprocessor.model_info, target.device
-        self.capacity = provision(config, preprocessor.max_context, target, draft)
+        self.capacity = provision(config, preprocessor.max_context, target, draft, self.agree_on_context)
+        preprocessor.max_context = self.capacity.max_context
         blocks, step_tokens = self.capacity.blocks, self.capacity.step_tokens
         sampler = Sampler(device, seed, as_gpu=as_gpu)
         self.scheduler: Scheduler[Sequence] = Scheduler(
             BlockPool(blocks), step_tokens, self.capacity.max_sequences, *self.capacity.state_slots
         )
-        self._backoff = Backoff(self.scheduler)
+        self._backoff, self.shares = Backoff(self.scheduler), Shares()
         if self_draft:
             self_draft.allocate(blocks)
         self.drafter = make_drafter(config, target, draft, self_draft, sampler, self.scheduler)

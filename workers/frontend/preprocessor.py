@@ -13,7 +13,7 @@ from tandem.workers.request import INPUTS, Message, Request
 
 
 def context_limit(model_info: ModelInfo, config: EngineConfig) -> int:
-    """The most tokens of one sequence. It follows from the config, so all workers agree on it."""
+    """The most tokens of one sequence. An unset `max_context` may later shrink to what the workers' memory holds."""
     for name, limit in (("the model's context", model_info.max_context), ("kv_cache_tokens", config.kv_cache_tokens)):
         if config.max_context and limit and config.max_context > limit:
             raise StartupError(f"max_context is {config.max_context}, more than {name} ({limit}): lower it")
@@ -42,19 +42,10 @@ class Preprocessor:
     def prepare(self, request: Request) -> Job:
         [source] = request.given(*INPUTS)
         prompt = request.prompt_token_ids or self._encode(request, self.max_context * self._longest_token)
-        if not 0 < len(prompt) < self.max_context:
-            raise InvalidRequest(
-                f"{source}: must be 1 to {self.max_context - 1} tokens, to leave room for an answer in the "
-                f"context of {self.max_context} (got {len(prompt)})"
-            )
+        room = self.room(request, len(prompt))
         self._check_ids(source, prompt)
         for name in ("stop_token_ids", "allowed_token_ids", "logit_bias"):
             self._check_ids(name, list(getattr(request, name)))
-        room = self.max_context - len(prompt)
-        if request.min_tokens > room:
-            raise InvalidRequest(
-                f"min_tokens: must be at most the {room} tokens that the context leaves (got {request.min_tokens})"
-            )
         job_id = uuid.uuid4().hex
         defaults = {name: value for name, value in self.model_info.defaults.items() if getattr(request, name) is None}
         request = request.model_copy(update={**defaults, "request_id": request.request_id or job_id})
@@ -64,6 +55,20 @@ class Preprocessor:
         # A tokenizer may have more tokens than the model.
         prediction = tuple(token for token in prediction if token < self.model_info.vocab_size)
         return Job(job_id, request, prompt, min(request.max_tokens or room, room), prediction)
+
+    def room(self, request: Request, prompt_tokens: int) -> int:
+        """The tokens that the context leaves for the answer. Raises `InvalidRequest` if they are too few."""
+        if not 0 < prompt_tokens < self.max_context:
+            raise InvalidRequest(
+                f"{request.given(*INPUTS)[0]}: must be 1 to {self.max_context - 1} tokens, to leave room for an answer "
+                f"in the context of {self.max_context} (got {prompt_tokens})"
+            )
+        room = self.max_context - prompt_tokens
+        if request.min_tokens > room:
+            raise InvalidRequest(
+                f"min_tokens: must be at most the {room} tokens that the context leaves (got {request.min_tokens})"
+            )
+        return room
 
     def tokenize(self, request: Request) -> tuple[int, ...]:
         """The ids of the request's prompt, whether or not they fit the context."""

@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Self
 
 from pydantic import AfterValidator, BaseModel, Field, ValidationInfo
 
+from tandem.workers.processors.history import History, View
+
 if TYPE_CHECKING:
     from torch import Tensor
     from transformers import PreTrainedTokenizerBase
@@ -25,12 +27,39 @@ def _in_vocabulary(token_id: int, info: ValidationInfo) -> int:
 TokenId = Annotated[int, Field(ge=0), AfterValidator(_in_vocabulary)]
 
 
+class _HasView:
+    __slots__ = ("view",)
+    view: View  # the same tokens without a copy, as the built-ins read them
+
+
 @dataclass(frozen=True, slots=True)
-class Tokens:
+class Tokens(_HasView):
     """The token ids before the position that is being sampled."""
 
     prompt: tuple[int, ...]
     output: tuple[int, ...]
+
+    @classmethod
+    def of(cls, view: View) -> Tokens:
+        """Takes constant time: `output` is made when it is first read."""
+        tokens = object.__new__(cls)
+        object.__setattr__(tokens, "prompt", view.history.prompt)
+        object.__setattr__(tokens, "view", view)
+        return tokens
+
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> object:
+            """Reached only for a slot that is not filled yet."""
+            if name == "output":
+                value = self.view.output()
+            elif name == "view":
+                ids = [*self.prompt, *self.output]
+                value = View(History(self.prompt, ids), len(ids))
+            else:
+                raise AttributeError(f"'Tokens' object has no attribute {name!r}")
+            object.__setattr__(self, name, value)
+            return value
 
 
 class LogitsProcessor:

@@ -12,8 +12,9 @@ from torch import Tensor
 from tandem.workers.errors import InvalidRequest, ProcessorError, RequestError
 from tandem.workers.processors.base import LogitsProcessor, Tokens
 from tandem.workers.processors.builtin.base import Builtin, Stage
-from tandem.workers.processors.faults import describe, to_request_error
+from tandem.workers.processors.faults import log_survived, to_request_error
 from tandem.workers.processors.grammar.guided import Guided
+from tandem.workers.processors.share import LONG_CALL_SECONDS, UNTIMED_SECONDS, Share, clock
 
 INF_MARGIN = 1e6  # a logit of +inf becomes this far above all others: finite, yet sampled at any temperature
 
@@ -31,21 +32,25 @@ class ChainEntry:
 
 
 class Chain:
-    def __init__(self, entries: Iterable[ChainEntry] = (), *, forked: bool = False) -> None:
+    def __init__(self, entries: Iterable[ChainEntry] = (), *, forked: bool = False, share: Share | None = None) -> None:
         self.entries = sorted(entries, key=lambda entry: entry.order)
         self.forked = forked
         self.failures = 0  # on a fork: how many processors failed and were dropped
         self.pure = all(entry.processor.pure for entry in self.entries)
         self.needs_replay = any(entry.needs_replay for entry in self.entries)
         self.constrained = any(entry.order[0] == Stage.GRAMMAR for entry in self.entries)
+        steady = not self.constrained and all(entry.built_in for entry in self.entries)
+        self.share = share or Share(steady, row_seconds=0.0 if steady else UNTIMED_SECONDS)
 
     def __bool__(self) -> bool:
         return bool(self.entries)
 
     def fork(self) -> "Chain":
         """A chain for the draft's proposals. Running it does not change the state of this one."""
+        started = clock()
         entries = [entry if entry.processor.pure else _fork(entry) for entry in self.entries]
-        forked = Chain(filter(None, entries), forked=True)
+        self.share.charge(started)
+        forked = Chain(filter(None, entries), forked=True, share=self.share)
         forked.failures = len(self.entries) - len(forked.entries)
         return forked
 
@@ -53,16 +58,19 @@ class Chain:
         """The grammar's jump-forward tokens after this history. Never raises: `process` reports any error."""
         for entry in self.entries:
             if entry.built_in and isinstance(entry.processor, Guided):
+                started = clock()
                 try:
                     return entry.processor.forced(tokens)
                 except BaseException as error:  # a Rust panic in llguidance is not an Exception
-                    describe(error)
+                    log_survived(entry.name, "in jump-forward", error)
+                finally:
+                    self.share.charge(started)
         return []
 
     def replay(self, tokens: Tokens, logits_row: Tensor) -> RequestError | None:
         """Rebuild the stateful plugins after a failover, by repeating their call at this position."""
         end = max((i + 1 for i, entry in enumerate(self.entries) if entry.needs_replay), default=0)
-        return process([Chain(self.entries[:end])], [tokens], logits_row[None].clone()).get(0)
+        return process([Chain(self.entries[:end], share=self.share)], [tokens], logits_row[None].clone()).get(0)
 
     def drop(self, entry: ChainEntry) -> None:
         if any(kept is entry for kept in self.entries):
@@ -75,20 +83,24 @@ def process(chains: Sequence[Chain], tokens: Sequence[Tokens], logits: Tensor) -
 
     A row without an error has no NaN, no +inf and at least one finite logit, if it came in that way.
     """
-    groups: dict[tuple[tuple[Stage, int], type], dict[int, ChainEntry]] = defaultdict(dict)
+    groups: dict[tuple[tuple[Stage, int], type, Share | None], dict[int, ChainEntry]] = defaultdict(dict)
     for row, chain in enumerate(chains):
+        apart = chain.share if chain.share.apart else None
         for entry in chain.entries:
-            groups[entry.order, type(entry.processor)][row] = entry
+            groups[entry.order, type(entry.processor), apart][row] = entry
     errors: dict[int, RequestError] = {}
     for key in sorted(groups, key=lambda key: key[0]):
         entries = {row: entry for row, entry in groups[key].items() if row not in errors}
         if not entries:
             continue
-        if next(iter(entries.values())).built_in:
-            errors |= _run_built_in(entries, tokens, logits)
-            continue
-        for row, error in _run_plugin(entries, tokens, logits, [chain.forked for chain in chains]).items():
-            if chains[row].forked:
+        built_in, started = next(iter(entries.values())).built_in, clock()
+        failed = _run_built_in(entries, tokens, logits) if built_in else _run_plugin(entries, tokens, logits, chains)
+        seconds = clock() - started
+        for row in entries:
+            chains[row].share.spent += seconds / len(entries)
+            chains[row].share.suspect |= seconds > LONG_CALL_SECONDS
+        for row, error in failed.items():
+            if chains[row].forked and not built_in:
                 chains[row].drop(entries[row])
             else:
                 errors[row] = error
@@ -101,9 +113,9 @@ def _run_built_in(entries: dict[int, ChainEntry], tokens: Sequence[Tokens], logi
     try:
         instances[0].apply(instances, [tokens[row] for row in rows], logits, rows)
     except BaseException as error:  # a Rust panic in llguidance is not an Exception
-        describe(error)
         if len(rows) == 1:
             return {rows[0]: to_request_error(first.name, error)}
+        log_survived(first.name, "on a batch", error)
         return {r: e for row in rows for r, e in _run_built_in({row: entries[row]}, tokens, logits).items()}
     if not Stage.LISTED <= first.order[0] < Stage.MIN_TOKENS:
         return {}  # bounded changes to the model's own logits, or a mask that never empties a row
@@ -117,12 +129,12 @@ def _run_built_in(entries: dict[int, ChainEntry], tokens: Sequence[Tokens], logi
 
 
 def _run_plugin(
-    entries: dict[int, ChainEntry], tokens: Sequence[Tokens], logits: Tensor, forked: Sequence[bool]
+    entries: dict[int, ChainEntry], tokens: Sequence[Tokens], logits: Tensor, chains: Sequence[Chain]
 ) -> dict[int, RequestError]:
     """A row is written only once its result is validated, so a failure leaves it unchanged."""
     rows = list(entries)
     errors: dict[int, RequestError] = {}
-    results = _run_batch([entry.processor for entry in entries.values()], [tokens[row] for row in rows], logits, rows)
+    results = _run_batch(list(entries.values()), [tokens[row] for row in rows], logits, rows)
     if results is None:
         results = logits[rows]
         for result, (row, entry) in zip(results, entries.items(), strict=True):
@@ -133,7 +145,7 @@ def _run_plugin(
                 else:
                     result.copy_(returned.detach())
             except BaseException as error:  # sys.exit() too
-                errors[row] = to_request_error(entry.name, error, quiet=forked[row])
+                errors[row] = to_request_error(entry.name, error, quiet=chains[row].forked)
     for result, peak, row in zip(results, results.amax(1).tolist(), rows, strict=True):
         if row in errors:
             continue
@@ -144,10 +156,9 @@ def _run_plugin(
     return errors
 
 
-def _run_batch(
-    instances: list[LogitsProcessor], tokens: list[Tokens], logits: Tensor, rows: list[int]
-) -> Tensor | None:
+def _run_batch(entries: list[ChainEntry], tokens: list[Tokens], logits: Tensor, rows: list[int]) -> Tensor | None:
     """The result of the class's `batch`; None if it has none, or if it fails."""
+    instances = [entry.processor for entry in entries]
     cls = type(instances[0])
     if not (all(each.pure for each in instances) and has_batch(cls)):
         return None
@@ -156,7 +167,7 @@ def _run_batch(
         if not _describe_invalid(returned, (len(rows), logits.shape[1])):
             return logits.new_empty(returned.shape).copy_(returned.detach())
     except BaseException as error:
-        describe(error)
+        log_survived(entries[0].name, "on a batch", error)
     return None
 
 
@@ -191,7 +202,7 @@ def _fork(entry: ChainEntry) -> ChainEntry | None:
     try:
         fork = entry.processor.fork()
     except BaseException as error:
-        describe(error)
+        log_survived(entry.name, "in fork", error)
         return None
     # A "fork" that is the instance itself would let unverified proposals change the target's state.
     return replace(entry, processor=fork) if isinstance(fork, LogitsProcessor) and fork is not entry.processor else None

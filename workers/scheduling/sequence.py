@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from tandem.workers.frontend.detokenizer import Detokenizer
+from tandem.workers.processors.history import History
 from tandem.workers.protocol import FinishReason, Job, Progress
 
 if TYPE_CHECKING:
@@ -35,12 +36,24 @@ class SequenceBlocks:
 
 
 class Sequence(SequenceBlocks):
-    __slots__ = ("_bytes_of", "_ends", "chain", "finish", "index", "job", "matched_stop", "proposer_state", "text")
+    __slots__ = (
+        "_bytes_of",
+        "_ends",
+        "chain",
+        "finish",
+        "history",
+        "index",
+        "job",
+        "matched_stop",
+        "proposer_state",
+        "text",
+    )
 
     def __init__(self, job: Job, index: int, chain: Chain, model_info: ModelInfo) -> None:
         super().__init__(list(job.prompt), len(job.prompt) - 1)
         request, progress = job.request, job.progress[index] if job.progress else Progress()
         self.job, self.index, self.chain = job, index, chain
+        self.history = History(job.prompt, self.tokens)
         self.finish: FinishReason | None = None
         self.matched_stop = ""
         self.proposer_state: dict[object, Any] = {}  # by its owner: a proposer, or the planner

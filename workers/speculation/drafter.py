@@ -1,6 +1,7 @@
 """Builds every sequence's draft, one position at a time, from whichever proposer the planner finds worth it."""
 
 from tandem.workers.limits import MAX_DRAFT_TOKENS
+from tandem.workers.processors.share import next_wave
 from tandem.workers.scheduling.scheduler import Scheduler
 from tandem.workers.scheduling.sequence import Sequence
 from tandem.workers.speculation.planner import Planner
@@ -26,8 +27,11 @@ class Drafter:
     def grow(self, drafts: list[Draft]) -> None:
         """Add proposals to each draft for as long as they pay."""
         growing = drafts
-        while growing:
-            growing = [draft for draft in self._append(self._next(growing)) if len(draft.tokens) < draft.limit]
+        while growing := [draft for draft in growing if _take_proposal(draft)]:
+            growing, later = next_wave(growing, lambda draft: draft.entry.share)
+            for draft in later:
+                draft.entry.share.proposals += 1
+            growing = later + [draft for draft in self._append(self._next(growing)) if len(draft.tokens) < draft.limit]
         self.fork_failures += sum(draft.forked_chain.failures for draft in drafts if draft.forked_chain is not None)
 
     def observe(self, batch: list[Scheduled]) -> None:
@@ -74,6 +78,14 @@ class Drafter:
             draft.tokens.append(draft.entry.proposals[-1].token)
         self.planner.rows += len(drafts)
         return drafts
+
+
+def _take_proposal(draft: Draft) -> bool:
+    """Count one more proposal against its request's share, if that has room."""
+    share = draft.entry.share
+    if fits := share.proposals >= 1:
+        share.proposals -= 1
+    return fits
 
 
 def _start(entry: Scheduled) -> Draft | None:

@@ -8,6 +8,8 @@ from torch import Tensor
 from tandem.workers.models.base import Span
 from tandem.workers.processors.base import Tokens
 from tandem.workers.processors.chain import Chain
+from tandem.workers.processors.history import View
+from tandem.workers.processors.share import Share
 from tandem.workers.sampling.sampler import Row
 from tandem.workers.scheduling.sequence import Sequence
 from tandem.workers.scheduling.state_cache import States
@@ -42,6 +44,10 @@ class Scheduled:
         self.length = len(self.sequence.tokens)
 
     @property
+    def share(self) -> Share:
+        return self.sequence.chain.share
+
+    @property
     def end(self) -> int:
         return self.sequence.computed + self.count
 
@@ -58,8 +64,7 @@ class Scheduled:
 
     def history(self, ahead: int) -> Tokens:
         """What a processor sees once the first `ahead` draft tokens are taken as accepted."""
-        prompt = self.sequence.job.prompt
-        return Tokens(prompt, (*self.sequence.tokens[len(prompt) : self.length], *self.draft_tokens[:ahead]))
+        return Tokens.of(View(self.sequence.history, self.length, tuple(self.draft_tokens[:ahead])))
 
     def row(self, ahead: int, chain: Chain) -> Row:
         """The sampler's input for the token after the first `ahead` draft tokens."""

@@ -14,6 +14,9 @@ from tandem.workers.checkpoint.token_bytes import TokenBytes
 from tandem.workers.errors import Overloaded, RequestError
 from tandem.workers.limits import MAX_LOGPROBS
 from tandem.workers.processors.base import Tokens
+from tandem.workers.processors.faults import ProcessorOutOfMemory
+from tandem.workers.processors.history import View
+from tandem.workers.processors.share import next_wave
 from tandem.workers.protocol import Logprob, Origin
 from tandem.workers.sampling.sampler import Sampler, upload
 from tandem.workers.speculation.scheduled import Scheduled
@@ -74,28 +77,38 @@ class Verifier:
 
     def verify(self, batch: list[Scheduled], logits: Tensor) -> list[Verdict]:
         """`logits` holds the rows that the entries' spans wanted, in order."""
-        verdicts, row = [], 0
+        verdicts, row, shares = [], 0, {entry.share for entry in batch}
+        for share in shares:
+            share.begin_phase()
         for entry in batch:
+            samples = entry.samples  # a replay that is cut short changes it
             replayed = max(0, min(entry.end, entry.length - 1) - entry.sequence.next_row)
             try:
                 error = self._replay(entry, logits[row : row + replayed]) if replayed else None
             except torch.OutOfMemoryError:
                 error = Overloaded("the GPU ran out of memory while its processors caught up: try again")
             verdicts.append(Verdict(entry, row + replayed, open=entry.samples and error is None, error=error))
-            row += replayed + entry.samples + len(entry.draft_tokens)
-        unfinished = verdicts
+            row += replayed + samples + len(entry.draft_tokens)
+        unfinished = sorted(verdicts, key=lambda verdict: verdict.entry.length)  # a choice that is behind goes first
         while unfinished := [verdict for verdict in unfinished if verdict.open]:
-            positions = [(verdict, ahead) for verdict in unfinished for ahead in self._next_positions(verdict)]
+            offered = [(verdict, ahead) for verdict in unfinished for ahead in self._next_positions(verdict)]
+            positions, later = next_wave(offered, lambda position: position[0].entry.share)
+            unfinished = list(dict.fromkeys(verdict for verdict, _ in later + positions))
             for first in range(0, len(positions), SAMPLER_ROWS):
                 self._decide(positions[first : first + SAMPLER_ROWS], logits)
+        for share in shares:
+            share.end_step()
         return verdicts
 
     def _replay(self, entry: Scheduled, logits: Tensor) -> RequestError | None:
         """After a failover, call the rebuilt processors with the logits that the old ones saw."""
         sequence = entry.sequence
-        prompt = sequence.job.prompt
         for position, row in enumerate(logits, sequence.next_row):
-            if error := sequence.chain.replay(Tokens(prompt, tuple(sequence.tokens[len(prompt) : position + 1])), row):
+            if entry.share.affordable() < 1:
+                entry.count = position - sequence.computed  # the rest is computed again in a later step
+                break
+            entry.share.rows += 1
+            if error := sequence.chain.replay(Tokens.of(View(sequence.history, position + 1)), row):
                 return error
         return None
 
@@ -113,6 +126,9 @@ class Verifier:
             return
         for index, (verdict, _) in enumerate(positions):
             if not verdict.open:
+                continue
+            if isinstance(errors.get(index), ProcessorOutOfMemory):
+                verdict.postpone()
                 continue
             if index in errors or tokens[index] < 0:
                 verdict.error = errors.get(index) or RequestError("the model's logits hold NaN or infinity")

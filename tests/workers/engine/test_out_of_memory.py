@@ -10,6 +10,7 @@ from pydantic import BaseModel
 from tandem.workers.engine import capacity
 from tandem.workers.errors import Overloaded
 from tandem.workers.processors.base import LogitsProcessor
+from tandem.workers.processors.builtin import penalties
 from tandem.workers.speculation import verifier
 from tests.workers.harness import ask, run, table_engine
 
@@ -42,6 +43,15 @@ class Stateful(LogitsProcessor):
         return logits
 
 
+class Pure(Stateful):
+    """Changes nothing."""
+
+    pure = True
+
+    def __call__(self, tokens, logits):
+        return logits
+
+
 def exhaust_memory(monkeypatch, owner, name, when):
     work, failures = getattr(owner, name), []
 
@@ -59,23 +69,26 @@ def answers(results):
     return [(result.error, result.tokens, result.logprobs, result.text) for result in results]
 
 
-@pytest.mark.parametrize("place", ["target", "draft", "sampler", "logprobs"])
+@pytest.mark.parametrize("place", ["target", "draft", "sampler", "logprobs", "built-in", "plugin"])
 def test_running_out_of_memory_anywhere_preempts_and_changes_no_answer(place, monkeypatch):
-    expected = answers(run(table_engine(TABLE, DRAFT), *REQUESTS))
+    requests = [fields | {"processors": [{"name": "pure"}]} for fields in REQUESTS]
+    expected = answers(run(table_engine(TABLE, DRAFT, {"pure": Pure}), *requests))
     monkeypatch.setattr(capacity, "RECOVERY_STEPS", 1)
     monkeypatch.setattr(verifier, "SAMPLER_ROWS", 3)
-    engine, chance = table_engine(TABLE, DRAFT), random.Random(0)
+    engine, chance = table_engine(TABLE, DRAFT, {"pure": Pure}), random.Random(0)
     engine.verifier.all_positions = True
     owner, name = {
         "target": (engine.target, "forward"),
         "draft": (engine.drafter.proposers[-1].model, "forward"),
         "sampler": (engine.verifier.sampler, "draw"),
         "logprobs": (verifier, "_logprobs"),
+        "built-in": (penalties, "add"),
+        "plugin": (Pure, "__call__"),
     }[place]
     failures = exhaust_memory(
         monkeypatch, owner, name, lambda *_: chance.random() < 0.3 and len(engine.scheduler.running) > 1
     )
-    assert answers(run(engine, *REQUESTS)) == expected
+    assert answers(run(engine, *requests)) == expected
     assert failures and engine.stats().preemptions
 
 

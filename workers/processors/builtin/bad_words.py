@@ -34,7 +34,7 @@ class BadWords(Builtin):
 
     def _banned(self, tokens: Tokens) -> Ids:
         longest = max(self._prefix_lengths, default=0) or 1
-        tail = tokens.prompt[-longest:] + tokens.output[-longest:]
+        tail = tuple(tokens.view.last(longest))
         prefixes = (tail[len(tail) - length :] for length in self._prefix_lengths if length <= len(tail))
         return as_ids([last for prefix in prefixes for last in self._banned_after.get(prefix, ())])
 

@@ -58,7 +58,6 @@ class Builtin(LogitsProcessor):
     def __init__(self, tokenizer: PreTrainedTokenizerBase, params: Any, info: RequestInfo | None = None) -> None:
         super().__init__(tokenizer, params)
         self.request_info = info or _default_request_info(tokenizer)
-        self._prompt: tuple[tuple[int, ...], Ids] = ((), NO_IDS)
         self.prepare()
 
     def prepare(self) -> None:
@@ -77,14 +76,6 @@ class Builtin(LogitsProcessor):
     def batch(cls, instances: Sequence[Self], tokens: Sequence[Tokens], logits: Tensor) -> Tensor:
         cls.apply(instances, tokens, logits, range(len(instances)))
         return logits
-
-    def history(self, tokens: Tokens) -> Ids:
-        """Prompt and output as one array. The prompt, which may be long, is converted once."""
-        prompt, converted = self._prompt
-        if prompt is not tokens.prompt:
-            converted = as_ids(tokens.prompt)
-            self._prompt = (tokens.prompt, converted)
-        return np.concatenate((converted, as_ids(tokens.output)))
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         """A subclass's own state is copied; the model's tables are shared."""

@@ -43,7 +43,7 @@ class MinTokens(Builtin):
 
     @classmethod
     def apply(cls, instances: Sequence[Self], tokens: Sequence[Tokens], logits: Tensor, rows: Sequence[int]) -> None:
-        short = [i for i, each in enumerate(instances) if len(tokens[i].output) < each.params.count]
+        short = [i for i, each in enumerate(instances) if tokens[i].view.produced < each.params.count]
         if not short:
             return
         index = flat_index(logits, [rows[i] for i in short], [instances[i]._ends for i in short])

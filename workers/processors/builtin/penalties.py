@@ -10,7 +10,8 @@ from torch import Tensor
 
 from tandem.workers import limits
 from tandem.workers.processors.base import Tokens
-from tandem.workers.processors.builtin.base import Builtin, Stage, StrictParams, add, as_ids, flat_index, per_id
+from tandem.workers.processors.builtin.base import Builtin, Stage, StrictParams, add, flat_index, per_id
+from tandem.workers.processors.builtin.indexes import Counts, OutputCounts
 from tandem.workers.request import Penalty
 
 
@@ -24,8 +25,7 @@ class RepetitionPenalty(Builtin):
 
     @classmethod
     def apply(cls, instances: Sequence[Self], tokens: Sequence[Tokens], logits: Tensor, rows: Sequence[int]) -> None:
-        # An id that occurs twice is written twice with the same value, which is cheaper than removing duplicates.
-        ids = [each.history(seen) for each, seen in zip(instances, tokens, strict=True)]
+        ids = [seen.view.index_of(Counts).at(seen.view)[0] for seen in tokens]
         penalties = per_id(logits, np.array([each.params.penalty for each in instances], np.float32), ids)
         index = flat_index(logits, rows, ids)
         scores = logits.take(index)
@@ -42,7 +42,7 @@ class FrequencyPenalty(Builtin):
 
     @classmethod
     def apply(cls, instances: Sequence[Self], tokens: Sequence[Tokens], logits: Tensor, rows: Sequence[int]) -> None:
-        ids, counts = zip(*(np.unique(as_ids(seen.output), return_counts=True) for seen in tokens), strict=True)
+        ids, counts = zip(*(seen.view.index_of(OutputCounts).at(seen.view) for seen in tokens), strict=True)
         add(logits, rows, ids, [count * -each.params.penalty for each, count in zip(instances, counts, strict=True)])
 
 
@@ -56,5 +56,5 @@ class PresencePenalty(Builtin):
 
     @classmethod
     def apply(cls, instances: Sequence[Self], tokens: Sequence[Tokens], logits: Tensor, rows: Sequence[int]) -> None:
-        ids = [as_ids(list(set(seen.output))) for seen in tokens]
+        ids = [seen.view.index_of(OutputCounts).at(seen.view)[0] for seen in tokens]
         add(logits, rows, ids, [np.full(len(i), -each.params.penalty) for each, i in zip(instances, ids, strict=True)])

@@ -1,6 +1,6 @@
 """Processors against repeated token sequences: a ban on repeated n-grams, and the DRY penalty."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Annotated, Self
 
 import numpy as np
@@ -11,25 +11,13 @@ from torch import Tensor
 from tandem.workers import limits
 from tandem.workers.processors.base import Tokens
 from tandem.workers.processors.builtin.base import NO_IDS, Builtin, Ids, Stage, StrictParams, add, ban
+from tandem.workers.processors.builtin.indexes import MAX_MATCH, Repeats
 from tandem.workers.request import Several
 
-MAX_MATCH = 64  # the longest repeat that is compared, in tokens
 MAX_DRY_PENALTY = 1e9
 MAX_BREAKERS = 64
 
 Breaker = Annotated[str, Field(min_length=1, max_length=64)]
-
-
-def continuations(history: Ids, longest: int) -> Iterator[Ids]:
-    """For each suffix of `history`, of 0 to `longest` tokens: the tokens that followed its earlier occurrences."""
-    positions = np.arange(len(history))
-    yield history
-    for length in range(1, min(longest, len(history)) + 1):
-        positions = positions[positions >= length]
-        positions = positions[history[positions - length] == history[-length]]
-        if not len(positions):
-            return
-        yield history[positions]
 
 
 class NoRepeatNgram(Builtin):
@@ -41,8 +29,8 @@ class NoRepeatNgram(Builtin):
         size: int = Field(ge=1, le=MAX_MATCH, description="Tokens in an n-gram.")
 
     def _banned(self, tokens: Tokens) -> Ids:
-        found = list(continuations(self.history(tokens), self.params.size - 1))
-        return found[-1] if len(found) == self.params.size else NO_IDS
+        ids, lengths = tokens.view.index_of(Repeats).at(tokens.view)
+        return ids[lengths >= self.params.size - 1].astype(np.int64)
 
     @classmethod
     def apply(cls, instances: Sequence[Self], tokens: Sequence[Tokens], logits: Tensor, rows: Sequence[int]) -> None:
@@ -70,6 +58,9 @@ class Dry(Builtin):
     def prepare(self) -> None:
         self._breakers = [text.encode() for text in self.params.sequence_breakers]
         self._breaker_cache: dict[int, bool] = {}
+        params = self.params
+        amounts = [params.multiplier * params.base ** (n - params.allowed_length) for n in range(MAX_MATCH + 1)]
+        self._amounts = -np.minimum(amounts, MAX_DRY_PENALTY)  # by the repeat's length
 
     def _is_breaker(self, token_id: int) -> bool:
         if token_id not in self._breaker_cache:
@@ -78,16 +69,20 @@ class Dry(Builtin):
         return self._breaker_cache[token_id]
 
     def _penalties(self, tokens: Tokens) -> tuple[Ids, NDArray[np.float64]]:
-        params = self.params
-        history = self.history(tokens)[-(params.window or 0) :]
-        suffix = history[: -MAX_MATCH - 1 : -1].tolist()
-        unbroken = next((at for at, token_id in enumerate(suffix) if self._is_breaker(token_id)), len(suffix))
-        repeats: dict[int, int] = {}  # a token, and the longest repeat that it would extend
-        for length, ids in enumerate(continuations(history, unbroken)):
-            if length >= params.allowed_length:
-                repeats |= {token: length for token in np.unique(ids).tolist() if not self._is_breaker(token)}
-        amounts = [params.multiplier * params.base ** (length - params.allowed_length) for length in repeats.values()]
-        return np.array(list(repeats), np.int64), -np.minimum(amounts, MAX_DRY_PENALTY)
+        params, view = self.params, tokens.view
+        ids, lengths = view.index_of(Repeats).at(view)
+        start = max(0, len(ids) - (params.window or len(ids)))
+        at = np.flatnonzero(lengths[start:] >= params.allowed_length)  # also the longest repeat within the window
+        if not len(at):
+            return NO_IDS, self._amounts[:0]
+        repeats = np.minimum(lengths[start:][at], at)
+        suffix = view.last(int(repeats.max()))[::-1]
+        unbroken = next((back for back, token_id in enumerate(suffix) if self._is_breaker(token_id)), len(suffix))
+        pairs = np.sort(ids[start:][at].astype(np.int64) << 8 | np.minimum(repeats, unbroken))
+        pairs = pairs[np.append(pairs[1:] >> 8 != pairs[:-1] >> 8, True)]  # each token with its longest repeat
+        pairs = pairs[pairs & 255 >= params.allowed_length]
+        pairs = pairs[[not self._is_breaker(token_id) for token_id in (pairs >> 8).tolist()]]
+        return pairs >> 8, self._amounts[pairs & 255]
 
     @classmethod
     def apply(cls, instances: Sequence[Self], tokens: Sequence[Tokens], logits: Tensor, rows: Sequence[int]) -> None:

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
+from tandem.workers.processors.share import clock
 from tandem.workers.sampling.sampler import temperature
 from tandem.workers.speculation.acceptance import Category
 from tandem.workers.speculation.proposer import Draft, Proposer
@@ -74,12 +75,13 @@ class NgramProposer(Proposer):
     def propose(self, drafts: list[Draft]) -> dict[Draft, Proposal]:
         proposals = {}
         for draft in drafts:
-            sequence = draft.sequence
+            sequence, started = draft.sequence, clock()
             if self not in sequence.proposer_state:
                 sequence.proposer_state[self] = self._new_search(draft)
             if (search := sequence.proposer_state[self]) and (match := search.find(sequence.tokens, draft.tokens)):
                 prior, sampled = match.length / (match.length + self.even_length), temperature(sequence.job.request) > 0
                 proposals[draft] = Proposal(match.token, Category(self.name, prior, sampled))
+            sequence.chain.share.charge(started)
         return proposals
 
     def _new_search(self, draft: Draft) -> NgramSearch | PredictionSearch | None:

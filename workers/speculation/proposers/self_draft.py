@@ -82,7 +82,11 @@ class SelfDraftProposer(ModelProposer):
         # through their competition for rows whether its own token is proposed, which would bias rejection sampling.
         if len(self.look_ahead.scheduler.running) == 1 and len(branches[0].tokens) < branches[0].limit:
             branches[0].entry.seed = self._sampler.new_seed()
+            share = drafts[0].entry.share
+            counts = share.proposals, share.rows
             self.look_ahead.grow(branches)
+            # These take no row of the target's, and their number must not decide which proposals are made.
+            share.proposals, share.rows = counts
         spans = [
             self._span(branch, draft.length - 1 - lag, branch.length, 1 + branch.length - draft.length)
             for draft, branch, lag in zip(drafts, branches, lags, strict=True)
