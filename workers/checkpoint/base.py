@@ -19,6 +19,7 @@ class StoredWeights(Protocol):
     """A checkpoint's tensors, under their names in transformers."""
 
     name: str
+    shapes: dict[str, tuple[int, ...]]  # of every tensor; a quantized one's ends in [outputs, inputs]
     parameters: int
     stored_bytes: int  # in memory, without rounding
 
@@ -29,7 +30,7 @@ class StoredWeights(Protocol):
 
     def read(self, key: str, *shape: int) -> torch.Tensor: ...
 
-    def read_weight(self, key: str, outputs: int, inputs: int) -> Weight: ...
+    def read_weight(self, key: str, *shape: int) -> Weight: ...
 
 
 class Checkpoint(Protocol):

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Literal, Self
 
 import torch
 from torch import Tensor
@@ -46,17 +46,28 @@ class Quantized(ABC):
     """A [outputs, inputs] weight that is read a few rows at a time, so that loading it takes little memory."""
 
     shape: tuple[int, int]
+    read: Callable[[slice], Blocks]
 
     @property
     @abstractmethod
     def bits(self) -> int: ...
 
+    @property
+    def nbytes(self) -> int:
+        """What it takes in memory, apart from padding."""
+        return self.shape[0] * self.shape[1] * self.bits // 8
+
     def __len__(self) -> int:
         return self.shape[0]
 
-    def __getitem__(self, rows: slice) -> "Weight":
+    def __getitem__(self, rows: slice) -> Self:
         """Consecutive rows as a weight of their own, such as one expert of a stack."""
-        return self.dequantize(rows)
+        kept = range(len(self))[rows]
+
+        def read(part: slice) -> Blocks:
+            return self.read(slice(kept[part].start, kept[part].stop))
+
+        return replace(self, shape=(len(kept), self.shape[1]), read=read)  # type: ignore[type-var]
 
     @abstractmethod
     def dequantize(self, rows: slice = slice(None)) -> Tensor:
@@ -74,13 +85,12 @@ class BlockQuantized(Quantized):
     def bits(self) -> int:
         return self.scheme.bits
 
-    def __getitem__(self, rows: slice) -> "BlockQuantized":
-        kept = range(len(self))[rows]
-
-        def read(part: slice) -> Blocks:
-            return self.read(slice(kept[part].start, kept[part].stop))
-
-        return replace(self, shape=(len(kept), self.shape[1]), read=read)
+    @property
+    def nbytes(self) -> int:
+        scheme, (outputs, inputs) = self.scheme, self.shape
+        floats = getattr(torch, scheme.scale_type).itemsize * (1 + scheme.offsets)
+        factors = scheme.block // scheme.group * (scheme.sub_scales + scheme.sub_offsets)
+        return super().nbytes + outputs * -(-inputs // scheme.block) * int(floats + factors)
 
     def dequantize(self, rows: slice = slice(None)) -> Tensor:
         scheme, blocks = self.scheme, self.read(rows)
@@ -94,6 +104,28 @@ class BlockQuantized(Quantized):
         if blocks.offsets is not None:
             weights += per_weight(blocks.offsets, blocks.sub_offsets)
         return weights if self.input_order is None else weights[:, self.input_order.argsort()]
+
+
+@dataclass(frozen=True, eq=False)
+class Float8(Quantized):
+    """weight = scale * code, where a code is a finite float8_e4m3fn, as a byte. A block of inputs shares a scale."""
+
+    block: int  # 32, 64, 128 or 256
+    shape: tuple[int, int]
+    read: Callable[[slice], Blocks]  # with float32 scales
+
+    @property
+    def bits(self) -> int:
+        return 8
+
+    @property
+    def nbytes(self) -> int:
+        return super().nbytes + self.shape[0] * -(-self.shape[1] // self.block) * 4
+
+    def dequantize(self, rows: slice = slice(None)) -> Tensor:
+        blocks = self.read(rows)
+        scales = blocks.scales.repeat_interleave(self.block, 1)[:, : self.shape[1]]
+        return blocks.codes.view(torch.float8_e4m3fn).float() * scales
 
 
 Weight = Tensor | Quantized

@@ -1,75 +1,74 @@
-"""A checkpoint's tensors, read one at a time."""
+"""A safetensors checkpoint's tensors, read one at a time.
+
+A quantized weight is stored as several tensors. It appears here as one, under the name that it had before.
+"""
 
 import json
 import math
 from pathlib import Path
 
 import torch
-from safetensors import SafetensorError, safe_open
 
-from tandem.workers.checkpoint.quantized import Weight
-from tandem.workers.checkpoint.text_model import text_names
-from tandem.workers.errors import StartupError, quote
+from tandem.workers.checkpoint.quantization import method_of
+from tandem.workers.checkpoint.quantization.layer import Layer
+from tandem.workers.checkpoint.quantized import Quantized, Weight
+from tandem.workers.checkpoint.tensor_files import FLOATS, INTEGERS, TensorFiles
 
-FLOAT_BYTES = {"F64": 8, "F32": 4, "F16": 2, "BF16": 2}
+PACKED_SUFFIXES = (".qweight", ".weight_packed")
 
 
 class Weights:
+    """Every quantized weight is checked against the config when this is made, from its headers and its scales."""
+
     def __init__(self, name: str, folder: Path) -> None:
         self.name = name
-        self.parameters = 0
-        self.stored_bytes = 0
-        self._types: set[str] = set()
-        self._files: dict[str, Path] = {}
-        try:
-            files = {key: path for path in _shards(folder) for key in safe_open(path, "pt").keys()}  # noqa: SIM118
-            self._stored_names = text_names(folder, files)
-            for path in _shards(folder):
-                with safe_open(path, "pt") as file:
-                    for own, key in self._stored_names.items():
-                        if files[key] != path:
-                            continue
-                        self._files[own] = path
-                        stored = file.get_slice(key)
-                        self._types.add(stored.get_dtype())
-                        count = math.prod(stored.get_shape())
-                        self.parameters += count
-                        self.stored_bytes += count * FLOAT_BYTES.get(stored.get_dtype(), 1)
-        except (SafetensorError, OSError, ValueError, KeyError) as error:
-            raise StartupError(f"model {quote(name)} has damaged weights ({error}): download it again") from None
+        method = method_of(name, json.loads((folder / "config.json").read_bytes()))
+        self._files = TensorFiles(name, folder)
+        self._plain = dict(self._files.headers)
+        self._quantized: dict[str, Quantized] = {}
+        shapes = {}
+        for key, header in self._files.headers.items():
+            found = method.weight_of(key, header) if method else None
+            if method and found and found not in self._quantized:
+                layer = Layer(self._files, found)
+                weight = self._quantized[found] = method.read(layer)
+                shapes[found] = (*layer.stack, len(weight) // math.prod(layer.stack), weight.shape[1])
+                for part in layer.keys:
+                    self._plain.pop(part, None)
+            elif not found and key.endswith(PACKED_SUFFIXES):
+                raise self._files.error(f"has {key}, which no quantization_config in its config.json explains")
+        self.shapes = {key: header.shape for key, header in self._plain.items()} | shapes
+        self.stored_bytes = sum(header.nbytes for header in self._plain.values())
+        self.stored_bytes += sum(weight.nbytes for weight in self._quantized.values())
+        self.parameters = sum(map(math.prod, self.shapes.values()))
 
     @property
     def dtype(self) -> torch.dtype:
-        """A type that holds every stored weight exactly. The one in config.json may be wrong."""
-        floats = self._types & FLOAT_BYTES.keys()
+        """A type that holds every weight that is not quantized exactly. The one in config.json may be wrong."""
+        scales = "_scale" if self._quantized else ()  # of activations, which nothing reads
+        floats = {header.dtype for key, header in self._plain.items() if not key.endswith(scales)} & FLOATS.keys()
         return torch.bfloat16 if floats == {"BF16"} else torch.float16 if floats == {"F16"} else torch.float32
 
     def __contains__(self, key: str) -> bool:
-        return key in self._files
+        return key in self.shapes
 
     def read(self, key: str, *shape: int) -> torch.Tensor:
-        """The tensor in its stored type. It maps its file anew, so its pages are released when it is."""
-        if key not in self._files:
-            raise StartupError(f"model {quote(self.name)} lacks the tensor {key}: its weights do not fit config.json")
-        with safe_open(self._files[key], "pt") as file:
-            tensor = file.get_tensor(self._stored_names[key])
-        if tensor.shape != shape:
-            raise StartupError(
-                f"model {quote(self.name)} has {key} of shape {tuple(tensor.shape)}, but config.json implies {shape}"
-            )
-        if not tensor.is_floating_point() or tensor.element_size() < 2:
-            raise StartupError(f"model {quote(self.name)} has {key} as {tensor.dtype}: use an unquantized checkpoint")
-        return tensor
+        """The tensor in its stored type, or as float32 if it is quantized."""
+        self._check_shape(key, shape)
+        if key in self._quantized:
+            return self._quantized[key].dequantize().view(shape)
+        dtype = self._plain[key].dtype
+        if dtype not in FLOATS and (dtype not in INTEGERS or key.endswith((".weight", ".bias"))):
+            raise self._files.error(f"has {key} as {dtype}, which no quantization_config in its config.json explains")
+        return self._files.map(key)
 
     def read_weight(self, key: str, *shape: int) -> Weight:
         """A stack of experts, [experts, outputs, inputs], is returned as one matrix."""
-        return self.read(key, *shape).flatten(0, -2)
+        self._check_shape(key, shape)
+        return self._quantized[key] if key in self._quantized else self.read(key, *shape).flatten(0, -2)
 
-
-def _shards(folder: Path) -> list[Path]:
-    whole, index = folder / "model.safetensors", folder / "model.safetensors.index.json"
-    if whole.is_file():
-        return [whole]
-    if index.is_file():
-        return [folder / name for name in sorted(set(json.loads(index.read_bytes())["weight_map"].values()))]
-    return sorted(folder.glob("model*.safetensors"))
+    def _check_shape(self, key: str, shape: tuple[int, ...]) -> None:
+        if key not in self.shapes:
+            raise self._files.error(f"lacks the tensor {key}: its weights do not fit config.json")
+        if self.shapes[key] != shape:
+            raise self._files.error(f"has {key} of shape {self.shapes[key]}, but config.json implies {shape}")

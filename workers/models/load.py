@@ -1,7 +1,5 @@
 """The one place where a model's device, precision and path are chosen."""
 
-from pathlib import Path
-
 import torch
 
 from tandem.workers.checkpoint.base import StoredWeights, open_checkpoint
@@ -23,10 +21,9 @@ def load_model(name: str, config: EngineConfig, *, draft: bool = False, self_dra
     check_model(name)
     checkpoint = open_checkpoint(name)
     weights, model_config = checkpoint.weights(), checkpoint.config
-    folder = checkpoint.path
     max_context = min(context_of(model_config), config.max_context or context_of(model_config))
     if wants_gpu(config):
-        return load_on_gpu(folder, model_config, weights, max_context, config)
+        return load_on_gpu(model_config, weights, max_context, config)
     quantize = "draft" if draft else "int4" if self_draft else config.quantize
     prefers_float16 = (
         config.quantize == "int4"
@@ -34,10 +31,9 @@ def load_model(name: str, config: EngineConfig, *, draft: bool = False, self_dra
         or checkpoint.path.suffix == ".gguf"
     )
     kv_dtype = "float16" if draft else config.kv_cache_dtype or ("float16" if prefers_float16 else "float32")
-    _check_memory(name, int(weights.parameters * ROUNDED_BYTES[quantize]) if quantize else weights.stored_bytes)
-    return _load_on_cpu(
-        folder, model_config, weights, max_context, config.threads or usable_cores(), quantize, kv_dtype
-    )
+    rounded = int(weights.parameters * ROUNDED_BYTES[quantize]) if quantize else weights.stored_bytes
+    _check_memory(name, min(rounded, weights.stored_bytes))  # a weight that has fewer bits already is kept
+    return _load_on_cpu(model_config, weights, max_context, config.threads or usable_cores(), quantize, kv_dtype)
 
 
 def weight_sizes(name: str) -> tuple[int, int]:
@@ -66,7 +62,6 @@ def _check_memory(name: str, needed: int) -> None:
 
 
 def _load_on_cpu(
-    folder: Path,
     model_config: PreTrainedConfig,
     weights: StoredWeights,
     max_context: int,
@@ -89,5 +84,5 @@ def _load_on_cpu(
     from tandem.workers.models.transformers_loader import load_module
     from tandem.workers.models.transformers_model import TransformersModel
 
-    module = load_module(weights.name, folder, model_config, weights.dtype)
+    module = load_module(weights, model_config)
     return TransformersModel(weights.name, module, CpuBackend(module, packer, FloatType(kv_dtype)), max_context)

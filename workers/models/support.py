@@ -7,6 +7,7 @@ import numpy as np
 
 from tandem.workers.checkpoint.folder import FolderCheckpoint
 from tandem.workers.checkpoint.hf_types import PreTrainedConfig
+from tandem.workers.checkpoint.quantization import method_of
 from tandem.workers.errors import StartupError, quote
 from tandem.workers.models.base import BLOCK_SIZE, Batch
 from tandem.workers.models.recurrent.mixers import MIXERS
@@ -30,6 +31,7 @@ def read_config(name: str, folder: Path) -> PreTrainedConfig:
 def check_config(name: str, config: PreTrainedConfig) -> None:
     if reason := _unsupported_feature(config):
         raise refusal(name, config, reason)
+    method_of(name, config.to_dict())
 
 
 def check_batch(batch: Batch, vocab_size: int, max_context: int, blocks: int) -> None:
@@ -56,8 +58,6 @@ def _unsupported_feature(config: PreTrainedConfig) -> str | None:
     text = config.get_text_config()
     if getattr(config, "is_encoder_decoder", False):
         return "it is an encoder-decoder model, not a causal one"
-    if getattr(config, "quantization_config", None):
-        return "its checkpoint is quantized (use the original, with --quantize int8 if need be)"
     if reason := _unsupported_layers(text):
         return reason
     for layer in text.per_layer_config if text.is_heterogeneous else [text]:

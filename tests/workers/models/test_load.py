@@ -105,7 +105,6 @@ def test_a_batch_that_reaches_out_of_bounds_never_reaches_a_kernel(folder_of, na
     ("name", "changes", "cause"),
     [
         ("llama", zoo.rope("dynamic", factor=2.0), "rotary scaling 'dynamic' changes with the length"),
-        ("llama", {"quantization_config": {"quant_method": "awq"}}, "checkpoint is quantized"),
         ("llama", {"model_type": "nonesuch"}, "cannot be read.*nonesuch"),
         ("llama", {"model_type": "t5", "is_encoder_decoder": True}, "encoder-decoder"),
         ("llama", {"num_hidden_layers": 3}, "lacks the tensor model.layers.2"),
@@ -202,7 +201,7 @@ def test_a_cut_off_checkpoint_is_refused(copy_of):
 def test_integer_weights_are_refused(copy_of):
     file = copy_of("llama") / "model.safetensors"
     save_file({key: tensor.char() for key, tensor in load_file(file).items()}, file)
-    assert_refused(file.parent, "unquantized checkpoint")
+    assert_refused(file.parent, "as I8, which no quantization_config")
 
 
 def test_a_model_that_does_not_fit_in_memory_is_refused_before_it_loads(folder_of, monkeypatch):

@@ -169,7 +169,7 @@ def load(folder, path, *, threads=1, int8=False, int4=False, **chip):
     packer = Packer(weights, replace(host(), **chip), thread_pool_of(threads), INT8 if int8 else INT4 if int4 else None)
     if path == "fused":
         return CpuModel(architecture_of(config)(config, packer, CONTEXT), packer, CONTEXT)
-    module = load_module("tiny", folder, config, weights.dtype)
+    module = load_module(weights, config)
     return TransformersModel("tiny", module, CpuBackend(module, packer), CONTEXT)
 
 

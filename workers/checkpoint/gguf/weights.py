@@ -62,8 +62,8 @@ class GgufWeights:
         values = values[_stored_order(np.arange(len(values)), view.head_size)]
         return values.float() - view.added if view.added else values
 
-    def read_weight(self, key: str, outputs: int, inputs: int) -> Weight:
-        view = self._view(key, (outputs, inputs))
+    def read_weight(self, key: str, *shape: int) -> Weight:
+        view, (outputs, inputs) = self._view(key, shape), shape
         if not (kind := BLOCK_TYPES.get(view.tensor.type)):
             return self._floats(view, WIDE)
 

@@ -8,10 +8,11 @@ from typing import NamedTuple
 import numpy as np
 from torch import Tensor
 
-from tandem.workers.checkpoint.quantized import BlockQuantized, Quantized, Weight
+from tandem.workers.checkpoint.quantized import BlockQuantized, Float8, Quantized, Weight
 from tandem.workers.models.cpu.experts import Experts
 from tandem.workers.models.cpu.formats.base import PADDING, PLANES, WeightFormat
 from tandem.workers.models.cpu.formats.floats import FloatFormat
+from tandem.workers.models.cpu.formats.fp8 import Float8Format
 from tandem.workers.models.cpu.formats.int8 import Int8Format
 from tandem.workers.models.cpu.formats.low_bit import LowBitFormat
 from tandem.workers.models.cpu.formats.rounding import rounded
@@ -88,6 +89,8 @@ class Packer(WeightLoader):
             weight = rounded(weight, bits, self.chip, self.threads)
         if isinstance(weight, BlockQuantized):
             return weight, LowBitFormat(weight.scheme)
+        if isinstance(weight, Float8):
+            return weight, Float8Format(weight.block)
         if isinstance(weight, Quantized):
             weight = weight.dequantize()
         weight = weight if weight.dtype in FLOAT_TYPES else weight.float()

@@ -8,6 +8,7 @@ rounds differently, for its last few elements, so tensors are padded to whole ve
 import math
 from collections.abc import Callable
 from functools import cached_property
+from itertools import zip_longest
 from typing import Any
 
 import numpy as np
@@ -23,6 +24,7 @@ from tandem.workers.models.cpu.jit.program import Program
 from tandem.workers.models.cpu.kernels.inputs import InputFormat
 from tandem.workers.models.cpu.kernels.rowwise import copy
 from tandem.workers.models.cpu.packer import Packer
+from tandem.workers.models.transformers_loader import PACKED_LAYERS, stored_matrices
 
 ROUNDED_FUNCTIONS = {"cos", "erf", "exp", "expm1", "log", "log1p", "pow", "sin", "tanh"}
 ROUNDED_FUNCTIONS |= {"elu", "gelu", "mish", "sigmoid", "silu", "softplus"}
@@ -30,13 +32,12 @@ WHOLE_VECTORS = 64  # elements: a multiple of what any of torch's vector loops t
 
 
 class PackedWeight:
-    """A packed matrix that takes and returns torch's tensors."""
+    """A packed matrix that takes and returns torch's tensors. Several weights have their outputs side by side."""
 
-    def __init__(self, weight: Weight, packer: Packer, *, table: bool = False) -> None:
-        self.columns, self.depth = weight.shape
-        if isinstance(weight, torch.Tensor) and weight.itemsize > 2 and torch.equal(weight.bfloat16(), weight):
-            weight = weight.bfloat16()  # as in a checkpoint of mixed types
-        self.matrix = packer.pack([weight], table=table)
+    def __init__(self, weight: Weight | list[Weight], packer: Packer, *, table: bool = False) -> None:
+        weights = weight if isinstance(weight, list) else [weight]
+        self.columns, self.depth = sum(map(len, weights)), weights[0].shape[1]
+        self.matrix = packer.pack([_narrowest(each) for each in weights], table=table)
         self._packer, self._product = packer, Program(packer.chip, packer.threads)
 
         def write(inputs: InputFormat, x: str) -> None:
@@ -83,13 +84,15 @@ class BatchInvariantMode(TorchFunctionMode):
         tables = [getattr(part, "weight", None) for part in (embedding, module.get_output_embeddings())]  # type: ignore[operator]
         self._tables = set(map(id, tables))
         for part in module.modules():
-            if isinstance(part, nn.Linear | Conv1D) or (part is embedding and isinstance(part, nn.Embedding)):
-                self._take(part.weight, transposed=isinstance(part, Conv1D))
+            if isinstance(part, PACKED_LAYERS):
+                stored = next(iter(stored_matrices(part.weight) or ()), None)
+                if stored or part is embedding or not isinstance(part, nn.Embedding):
+                    self._take(part.weight, stored, transposed=isinstance(part, Conv1D))
             elif hasattr(part, "is_transposed"):  # an attribute of transformers' stacked experts
                 for stack in (p for p in part.parameters(recurse=False) if p.dim() == 3):
                     self._experts[id(stack)] = [nn.Parameter(expert, requires_grad=False) for expert in stack]
-                    for expert in self._experts[id(stack)]:
-                        self._take(expert, transposed=bool(part.is_transposed))
+                    for expert, stored in zip_longest(self._experts[id(stack)], stored_matrices(stack) or ()):
+                        self._take(expert, stored, transposed=bool(part.is_transposed))
                     _free(stack)
         for tensor in (*module.parameters(), *module.buffers()):
             if tensor.is_floating_point() and not all(stride == 0 for stride in tensor.stride() or [1]):
@@ -115,7 +118,10 @@ class BatchInvariantMode(TorchFunctionMode):
             return func(padded, *args[1:], **kwargs)[:size].view(args[0].shape)
         return func(*args, **kwargs)
 
-    def _take(self, weight: torch.Tensor, *, transposed: bool) -> None:
+    def _take(self, weight: torch.Tensor, stored: list[Weight] | None = None, *, transposed: bool) -> None:
+        """`stored` is what a placeholder stands for."""
+        if stored:
+            self._packed[id(weight), transposed] = PackedWeight(stored, self._packer, table=id(weight) in self._tables)
         self._weight(weight, transposed=transposed)
         _free(weight)
 
@@ -125,6 +131,13 @@ class BatchInvariantMode(TorchFunctionMode):
             values = weight.data.T if transposed else weight.data
             self._packed[key] = PackedWeight(values, self._packer, table=id(weight) in self._tables)
         return self._packed[key]
+
+
+def _narrowest(weight: Weight) -> Weight:
+    """A float32 checkpoint may be a copy of a bfloat16 one."""
+    if isinstance(weight, torch.Tensor) and weight.itemsize > 2 and torch.equal(weight.bfloat16(), weight):
+        return weight.bfloat16()
+    return weight
 
 
 def _free(weight: torch.Tensor) -> None:

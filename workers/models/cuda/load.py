@@ -1,6 +1,6 @@
 """From a checkpoint to a model on this worker's GPU, or to one line that says why not."""
 
-from pathlib import Path
+import logging
 
 import torch
 
@@ -12,6 +12,8 @@ from tandem.workers.models.architectures import architecture_of
 from tandem.workers.models.base import Model
 from tandem.workers.models.cuda.memory import needing_memory, spare_bytes
 from tandem.workers.models.support import refusal
+
+log = logging.getLogger(__name__)
 
 OLDEST_CAPABILITY = (8, 0)  # Ampere: the first with bfloat16, and the oldest that Triton supports
 
@@ -44,7 +46,7 @@ def open_gpu() -> torch.device:
 
 
 def load_on_gpu(
-    folder: Path, model_config: PreTrainedConfig, weights: StoredWeights, max_context: int, config: EngineConfig
+    model_config: PreTrainedConfig, weights: StoredWeights, max_context: int, config: EngineConfig
 ) -> Model:
     if config.quantize:
         raise StartupError(f"quantize {config.quantize!r} works on CPU only: leave it out, or use --device cpu")
@@ -56,14 +58,18 @@ def load_on_gpu(
     dtype = torch.float16 if weights.dtype == torch.float16 else torch.bfloat16
     needed, spare = weights.parameters * dtype.itemsize, spare_bytes(device, config.memory_share)
     what, advice = f"model {quote(weights.name)}", "use a smaller model, or give each worker more of a GPU"
+    size = f"{needed / 1e9:.2f} GB of GPU memory"
+    if is_widened := needed > 1.05 * weights.stored_bytes:
+        size += f" (its quantized weights are widened to 16 bits, from {weights.stored_bytes / 1e9:.2f} GB)"
     if needed > spare:
-        raise StartupError(f"{what} needs {needed / 1e9:.2f} GB of GPU memory and has {spare / 1e9:.2f} GB: {advice}")
+        raise StartupError(f"{what} needs {size} and has {spare / 1e9:.2f} GB: {advice}")
+    if is_widened:
+        log.warning("%s takes %s", what, size)
     with needing_memory(what, advice):
-        return build(folder, model_config, weights, max_context, device, dtype)
+        return build(model_config, weights, max_context, device, dtype)
 
 
 def build(
-    folder: Path,
     model_config: PreTrainedConfig,
     weights: StoredWeights,
     max_context: int,
@@ -81,8 +87,8 @@ def build(
         except ValueError as error:
             raise refusal(weights.name, model_config, one_line(error)) from None
     from tandem.workers.models.cuda.backend import CudaBackend
-    from tandem.workers.models.transformers_loader import load_module
+    from tandem.workers.models.transformers_loader import load_module, widen
     from tandem.workers.models.transformers_model import TransformersModel
 
-    module = load_module(weights.name, folder, model_config, dtype).to(device)
+    module = widen(load_module(weights, model_config, dtype), device)
     return TransformersModel(weights.name, module, CudaBackend(device, dtype), max_context)

@@ -35,4 +35,4 @@ def save_random(folder, kind, **settings):
 
 
 def load(folder, dtype=torch.float32, device=CPU, max_context=64):
-    return build(folder, read_config("tiny", folder), Weights("tiny", folder), max_context, device, dtype)
+    return build(read_config("tiny", folder), Weights("tiny", folder), max_context, device, dtype)
