@@ -1,5 +1,6 @@
 """The worker actor: one engine in a process of its own, which answers the router while the engine works."""
 
+import gc
 import logging
 import os
 import pickle
@@ -81,6 +82,7 @@ class Worker:
     def _start_engine(self) -> Engine:
         placement = self._config.placement
         chosen = {"device": placement.device, "threads": placement.threads, "memory_share": self._memory_share()}
+        gc.disable()  # what is imported and loaded is never garbage, and walking it takes a second
         engine = load_engine_class(self._config.engine)()
         if hasattr(engine, "agree_on_context"):
             engine.agree_on_context = self._deployment.agree_on_context
@@ -89,6 +91,9 @@ class Worker:
         except MemoryError:
             message = "a worker ran out of memory while it loaded: use a smaller model or fewer workers"
             raise StartupError(message) from None
+        gc.collect()
+        gc.freeze()
+        gc.enable()
         return engine
 
     def _memory_share(self) -> float:

@@ -31,6 +31,21 @@ def take_logs(weights: Tensor) -> None:
         np.log(weights.numpy(), out=weights.numpy())
 
 
+def log_softmax(logits: Tensor) -> Tensor:
+    """Summed in the order of the tokens. torch's order depends on the chip's vectors."""
+    shifted = logits - logits.amax(1, keepdim=True)
+    return shifted.sub_(from_numpy(np.array([_log_sum_exp(row) for row in shifted.numpy()], np.float32))[:, None])
+
+
+@njit(cache=True, nogil=True)
+def _log_sum_exp(row: NDArray[np.float32]) -> float:
+    total = 0.0
+    for logit in row:
+        if not logit < -30:  # lower ones are lost in a float32's rounding; NaN is kept
+            total += np.exp(logit)
+    return math.log(total)
+
+
 @njit(cache=True, nogil=True)
 def _select(gaps: NDArray[np.int32], weights: NDArray[np.float64], goal: float) -> int:
     """The smallest gap at which the weights up to it reach `goal`: a radix selection, with no sort.

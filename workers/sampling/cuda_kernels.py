@@ -35,6 +35,10 @@ def take_logs(weights: Tensor) -> None:
     weights.log_()
 
 
+def log_softmax(logits: Tensor) -> Tensor:
+    return logits.log_softmax(1)
+
+
 def draw(logits: Tensor, keys: list[int | None]) -> Tensor:
     """Each row's argmax after adding the Gumbel noise of its key; with no key, its plain argmax."""
     if all(key is None for key in keys):

@@ -63,6 +63,8 @@ class Sampler:
         row = torch.zeros(1, 4, device=device)  # compiles the kernels now, not in a request's step
         self._kernels.truncate(row, [2], [0.5], [-1.0])
         self._kernels.draw(row, [0])
+        self.log_softmax = self._kernels.log_softmax
+        self.log_softmax(row)
 
     def process_logits(self, rows: list[Row], logits: Tensor) -> dict[int, RequestError]:
         """Apply processors, temperature, top-k, top-p and min-p to `logits`, [rows, vocab], in place.

@@ -152,7 +152,9 @@ class Verifier:
         logprobs = []
         if asking:
             picks = upload(asking, logits)
-            logprobs = _logprobs(step_logits.index_select(0, indices[picks]), tokens[picks].clamp_min(0))
+            logprobs = _logprobs(
+                self.sampler.log_softmax(step_logits.index_select(0, indices[picks])), tokens[picks].clamp_min(0)
+            )
         return tokens.tolist(), errors, dict(zip(asking, logprobs, strict=True))
 
     def _rejection_sample(self, positions: list[tuple[Verdict, int]], logits: Tensor) -> None:
@@ -179,8 +181,7 @@ class Verifier:
         return Logprob(token, own, bytes_of(token), top)
 
 
-def _logprobs(logits: Tensor, tokens: Tensor) -> list[_Logprobs]:
-    logprobs = logits.log_softmax(-1)
+def _logprobs(logprobs: Tensor, tokens: Tensor) -> list[_Logprobs]:
     # Always as many as a request may ask for, so that ties fall the same way in every batch.
     best = logprobs.topk(min(MAX_LOGPROBS, logprobs.shape[1]))
     own = logprobs.gather(1, tokens[:, None])[:, 0]

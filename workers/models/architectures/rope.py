@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+from torch.overrides import TorchFunctionMode
 
 from tandem.workers.checkpoint.hf_types import PreTrainedConfig
 
@@ -19,18 +20,28 @@ def is_supported(config: PreTrainedConfig, layer_type: str | None = None) -> boo
 
 
 def cos_sin_cache(config: PreTrainedConfig, positions: int, layer_type: str | None = None) -> torch.Tensor:
-    """[positions, head_size]: each position's cosines, then its sines, rounded as transformers rounds them."""
+    """[positions, head_size]: each position's cosines, then its sines, of angles rounded as in transformers."""
     rope, size = _parameters(config, layer_type), head_size(config)
-    if rope["rope_type"] == "default":
-        frequencies, scale = 1.0 / rope["rope_theta"] ** (torch.arange(0, size, 2).float() / size), 1.0
-    else:
-        from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
+    with _ExactPowers():
+        if rope["rope_type"] == "default":
+            frequencies, scale = 1.0 / rope["rope_theta"] ** (torch.arange(0, size, 2).float() / size), 1.0
+        else:
+            from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
-        frequencies, scale = ROPE_INIT_FUNCTIONS[rope["rope_type"]](config, layer_type=layer_type)
+            frequencies, scale = ROPE_INIT_FUNCTIONS[rope["rope_type"]](config, layer_type=layer_type)
     if divisors := getattr(config, "rope_frequency_factors", None):  # how a GGUF file states Llama 3's scaling
         frequencies = frequencies / torch.tensor(divisors)
-    angles = torch.arange(positions).float()[:, None] * frequencies.float()
-    return torch.cat([angles.cos(), angles.sin()], 1) * scale
+    angles = (torch.arange(positions).float()[:, None] * frequencies.float()).double()
+    return torch.cat([angles.cos().float(), angles.sin().float()], 1) * scale
+
+
+class _ExactPowers(TorchFunctionMode):
+    """torch's float32 powers, cosines and sines differ from chip to chip. Those rounded from float64 do not."""
+
+    def __torch_function__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
+        if func.__name__ == "__rpow__":
+            return func(args[0].double(), args[1]).float()
+        return func(*args, **(kwargs or {}))
 
 
 def _parameters(config: PreTrainedConfig, layer_type: str | None) -> dict[str, Any]:

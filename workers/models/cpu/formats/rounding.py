@@ -46,28 +46,45 @@ def rounded(weight: Weight, bits: int, chip: Chip, threads: ThreadPool) -> Block
 def round_blocks(
     f: Function, source: FloatType, bits: int, *, unit: Value, values: Bytes, count: Int, codes: Bytes, scales: Bytes
 ) -> None:
-    """Each trial rounds the block and fits a scale to its codes by least squares. The smallest error wins."""
-    zero = 2 ** (bits - 1)
+    """Each trial rounds a block and fits a scale to its codes by least squares. The smallest error wins.
 
-    def total(parts: list[Value]) -> Value:
-        return reduce(Value.__add__, parts).fold(Value.__add__)
+    The stages are separate loops, so that the processor can overlap the blocks of each.
+    """
+    zero, first = 2 ** (bits - 1), unit * UNIT_BLOCKS
+    blocks = (count - first).min(UNIT_BLOCKS)
+    inverses, products, squares = (f.stack(F32, UNIT_BLOCKS * size) for size in (1, len(TRIALS), len(TRIALS)))
+    rounded_scales = f.stack(I16, UNIT_BLOCKS)
+
+    def weights(block: Value) -> list[Value]:
+        start = values + (first + block) * BLOCK * source.size
+        return [source.load(start + at * source.size, VECTOR) for at in range(0, BLOCK, VECTOR)]
 
     def levels(parts: list[Value], inverse: Value) -> list[Value]:
         return [(f.fma(part, inverse, ROUNDER) - ROUNDER).max(-zero).min(zero - 1) for part in parts]
 
-    with f.loop(unit * UNIT_BLOCKS, (unit * UNIT_BLOCKS + UNIT_BLOCKS).min(count)) as block:
-        parts = [source.load(values + (block * BLOCK + at) * source.size, VECTOR) for at in range(0, BLOCK, VECTOR)]
-        size = max_abs(parts) + 1e-30
+    def dot(a: list[Value], b: list[Value]) -> Value:
+        return f.fma(a[1], b[1], a[0] * b[0]).fold(Value.__add__)
+
+    with f.loop(0, blocks) as block:
+        size = max_abs(parts := weights(block))
         # There is one more negative level than positive ones, so the scale's sign gives it to the largest weight.
-        per_level = (reduce(Value.max, parts).fold(Value.max) < size - 1e-30).where(1 / size, -1 / size)
-        best, scale = f.value(0, F32), size * 0  # a NaN among the weights stays in the scale
-        for shift in TRIALS:
-            trial = levels(parts, per_level * (zero + shift))
-            along, squares = total([a * b for a, b in zip(parts, trial, strict=True)]), total([a * a for a in trial])
-            fitted = along / squares.max(1)
-            better = fitted * along > best
-            best, scale = better.where(fitted * along, best), better.where(fitted, scale)
-        stored = scales + 2 * block
-        stored.cast(I16).store(to_float16(scale.splat(1)))
-        for index, part in enumerate(levels(parts, 1 / (FloatType.FLOAT16.load(stored) + 1e-30))):
-            (codes + block * BLOCK + index * VECTOR).store((part.to(I32) + zero).to(I8))
+        is_negative = reduce(Value.max, parts).fold(Value.max) < size
+        inverses[block] = is_negative.where(f.value(1, F32), -1) / (size + 1e-30)
+    for trial, shift in enumerate(TRIALS):
+        with f.loop(0, blocks) as block:
+            tried = levels(parts := weights(block), inverses[block] * (zero + shift))
+            products[trial * UNIT_BLOCKS + block] = dot(parts, tried)
+            squares[trial * UNIT_BLOCKS + block] = dot(tried, tried)
+    with f.loop(0, blocks, VECTOR) as block:
+        best, scale = f.floats(0, VECTOR), (inverses + block).load(VECTOR) * 0  # a NaN among the weights stays
+        for trial in range(len(TRIALS)):
+            product, square = ((sums + trial * UNIT_BLOCKS + block).load(VECTOR) for sums in (products, squares))
+            fitted = product / square.max(1)
+            better = fitted * product > best
+            best, scale = better.where(fitted * product, best), better.where(fitted, scale)
+        (rounded_scales + block).store(to_float16(scale))
+        (inverses + block).store(1 / (FloatType.FLOAT16.load(rounded_scales + block, VECTOR) + 1e-30))
+    with f.loop(0, blocks) as block:
+        scales.cast(I16)[first + block] = rounded_scales[block]
+        for index, part in enumerate(levels(weights(block), inverses[block])):
+            (codes + (first + block) * BLOCK + index * VECTOR).store((part.to(I32) + zero).to(I8))
