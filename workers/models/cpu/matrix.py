@@ -23,6 +23,7 @@ class Matrix:
     bias: NDArray[np.float32] | None
     width: int  # padded, as is depth
     depth: int
+    size: int  # the depth without its padding
     first: int = 0  # of its columns among the layer's outputs
     input_order: NDArray[np.int32] | None = None  # the input that each depth multiplies
 
@@ -72,4 +73,4 @@ class Linear:
     def add_look_up(self, program: Program, *, ids: str, rows: str, out: str) -> None:
         [matrix] = self.matrices
         assert matrix.input_order is None
-        program.add(look_up, matrix.format, units=rows, ids=ids, out=out, **matrix.arguments)
+        program.add(look_up, matrix.format, units=rows, ids=ids, size=matrix.size, out=out, **matrix.arguments)

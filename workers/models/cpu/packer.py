@@ -104,7 +104,8 @@ class Packer(WeightLoader):
         plane = round_up(in_plane, PAGE) + PAGE // PLANES  # so that the planes fall on different sets of the cache
         bias = np.zeros(width, np.float32) if any(part.bias is not None for part in parts) else None
         input_order = np.array([*order, *range(len(order), depth)], np.int32) if order else None
-        matrix = Matrix(form, self._arena.take(PLANES * plane + after), plane, bias, width, depth, first, input_order)
+        data = self._arena.take(PLANES * plane + after)
+        matrix = Matrix(form, data, plane, bias, width, depth, weight.shape[1], first, input_order)
 
         def run(kernel: Kernel, *variant: Hashable, units: int, **arguments: Argument) -> None:
             program = Program(self.chip, self.threads)

@@ -95,10 +95,21 @@ def multiply(
 
 @Kernel
 def look_up(
-    f: Function, form: WeightFormat, *, unit: Value, ids: Ints, weights: Bytes, plane: Int, depth: Int, out: Floats
+    f: Function,
+    form: WeightFormat,
+    *,
+    unit: Value,
+    ids: Ints,
+    weights: Bytes,
+    plane: Int,
+    depth: Int,
+    size: Int,
+    out: Floats,
 ) -> None:
     """Read a column as an embedding table's row, so that a tied head is stored once."""
     form.load(f, Packed(weights, plane, depth), ids[unit], out + unit * depth)
+    with f.loop(size, depth) as padding:  # in a short last block, the padding's codes need not stand for zero
+        out[unit * depth + padding] = 0
 
 
 def pad_rows(tensor: Tensor, width: int) -> Tensor:
