@@ -30,6 +30,12 @@ def test_bits_do_not_depend_on_batch_chunks_blocks_threads_or_stale_slots(folder
     check_invariance(models, examples=40 if path == "fused" else 8)
 
 
+@pytest.mark.parametrize("rounding", [{}, {"int8": True}, {"int4": True}], ids=["floats", "int8", "int4"])
+@pytest.mark.parametrize("name", zoo.BEYOND_LLAMA)
+def test_nor_do_they_in_the_other_fused_architectures(folder_of, shared_work, name, rounding):
+    check_invariance([zoo.load(folder_of(name), "fused", threads=each, **rounding) for each in (1, 3)], examples=8)
+
+
 @pytest.mark.parametrize("int8", [False, True])
 def test_bits_do_not_depend_on_the_width_or_number_of_vector_registers(folder_of, int8):
     tokens = zoo.some_tokens(BAND_ROWS + 9)

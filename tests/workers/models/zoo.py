@@ -113,6 +113,7 @@ NEMOTRON |= {"n_groups": 2, "ssm_state_size": 12, "n_routed_experts": 4, "moe_in
 NEMOTRON |= {"moe_shared_expert_intermediate_size": 19}
 GRANITE4 = {"layer_types": ["mamba", "attention"], "mamba_n_heads": 4, "mamba_d_state": 12, "mamba_d_conv": 3}
 GRANITE4 |= {"shared_intermediate_size": 19, "head_dim": None, **EXPERTS}
+BEYOND_LLAMA = ("smollm3", "granite", "gemma3", "mixtral", "qwen3_moe", "granitemoe")
 OTHERS = {
     "gemma4": multimodal("gemma4", GEMMA4, VISION | {"num_key_value_heads": 1, "position_embedding_size": 4}),
     "llama4": multimodal("llama4", LLAMA4, VISION | {"projector_input_dim": 8, "projector_output_dim": 8}),

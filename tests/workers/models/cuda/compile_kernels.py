@@ -18,8 +18,9 @@ import triton
 from transformers import AutoConfig
 from triton.backends.compiler import GPUTarget
 
-from tandem.workers.models.architectures.llama import Llama
+from tandem.workers.models.architectures import architecture_of
 from tandem.workers.models.base import Batch, Span
+from tandem.workers.models.cuda import rowwise
 from tandem.workers.models.cuda.kv_cache import KVCache
 from tandem.workers.models.cuda.model import CudaModel
 from tandem.workers.models.cuda.ops import CudaLoader
@@ -56,7 +57,11 @@ def llama(width, inner, heads, kv_heads, size, *, norms, window, dtype):
         head_dim=size,
         **({"use_sliding_window": True, "sliding_window": window, "max_window_layers": 0} if window else {}),
     )
-    model = CudaModel(Llama(config, CudaLoader(NoWeights(), META, dtype), 4096), 4096, META, dtype)
+    return build(config, dtype)
+
+
+def build(config, dtype):
+    model = CudaModel(architecture_of(config)(config, CudaLoader(NoWeights(), META, dtype), 4096), 4096, META, dtype)
     model.allocate(256)
     return model
 
@@ -95,8 +100,11 @@ def main(capability):
     )
     large = llama(4096, 14336, 32, 8, 128, norms=False, window=None, dtype=torch.bfloat16)
     odd = llama(896, 4864, 14, 2, 80, norms=True, window=1024, dtype=torch.float16)
-    for model in (large, odd):
+    sizes = {"vocab_size": 1000, "hidden_size": 4096, "num_hidden_layers": 1, "head_dim": 128}
+    mixture = build(AutoConfig.for_model("qwen3_moe", num_key_value_heads=8, **sizes), torch.bfloat16)
+    for model in (large, odd, mixture):
         model.forward(batch_of((0, 1)))
+    rowwise.gelu_mul(torch.empty(1, 2 * 6912, dtype=torch.bfloat16, device=META))
     sample(1, 4)
     for size in (256, 512):
         layer = AttentionLayer(8, 4, size, 0.1, 512, 50.0, torch.empty(8, device=META))
@@ -106,6 +114,7 @@ def main(capability):
     at_start = len(compiled)
     for pieces in ([(3000, 5)], [(17, 1)] * 33, [(0, 601), (9, 2)]):
         large.forward(batch_of(*pieces))
+        mixture.forward(batch_of(*pieces))
     for rows, vocab in ((1, 128256), (16, 50257), (5, 4096)):
         sample(rows, vocab)
     print(json.dumps({"kernels": [describe(each) for each in compiled.values()], "late": len(compiled) - at_start}))

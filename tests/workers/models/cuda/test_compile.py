@@ -13,6 +13,10 @@ KERNELS = {
     "_add_rms_norm",
     "_rotate_and_store",
     "_act_and_mul",
+    "_route",
+    "_group",
+    "_multiply_experts",
+    "_combine",
     "_sum_by_digit",
     "_cut",
     "_noisy_argmax",
@@ -40,7 +44,7 @@ def test_every_kernel_compiles_and_fits_a_multiprocessor(reports, target):
         assert kernel["target"].startswith(target)
         assert kernel["shared"] <= LEAST_SHARED_MEMORY, kernel
         assert kernel["spilled"] <= 64, kernel  # bytes of a thread
-        assert kernel["tensor_cores"] == (kernel["name"] == "_attend_part")
+        assert kernel["tensor_cores"] == (kernel["name"] in ("_attend_part", "_multiply_experts"))
 
 
 @pytest.mark.parametrize("target", ["sm_80", "sm_90"])

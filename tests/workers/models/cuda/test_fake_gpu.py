@@ -16,8 +16,9 @@ from tandem.workers.models.cuda.memory import CONTEXT_BYTES
 from tandem.workers.models.cuda.model import CudaModel
 from tandem.workers.models.transformers_model import TransformersModel
 from tests.workers.harness import drive, make_engine, submit
+from tests.workers.models import zoo
 from tests.workers.models.cuda.fake_gpu import GPU, FakeGpu
-from tests.workers.models.cuda.models import SHAPE, VOCAB
+from tests.workers.models.cuda.models import SHAPE, VOCAB, load
 
 pytestmark = pytest.mark.usefixtures("quiet_interpreter")
 
@@ -75,6 +76,20 @@ def test_a_step_replays_graphs_and_only_token_ids_and_logprobs_come_back(gpu, ti
         few, many = (waits_of_one_step(gpu, engine, {}, *[fields] * count) for count in (1, 5))
         assert len(few[0]) == len(many[0]) and few[1] >= many[1], "a built-in processor waits once for each row"
         assert max(many[0]) <= 6
+
+
+@pytest.mark.parametrize("name", zoo.BEYOND_LLAMA)
+def test_an_architecture_is_captured_and_never_waits_for_the_device(folder_of, monkeypatch, name):
+    monkeypatch.setattr(graphs, "SIZES", (4,))
+    folder = folder_of(name)
+    with FakeGpu().installed(monkeypatch) as gpu:
+        model = load(folder, torch.bfloat16, GPU)
+        model.allocate(1)
+        gpu.blocking_uploads = 0
+        for rows in (3, 9):  # in a graph, and past the largest
+            logits = model.forward(Batch.pack([Span([1] * rows, 0, [0], 2)]))
+            assert (logits.device, logits.shape) == (GPU, (2, zoo.VOCAB))
+    assert (gpu.captures, gpu.replays, gpu.downloads, gpu.blocking_uploads) == (1, 1, [], 0)
 
 
 def test_a_model_in_its_own_class_runs_on_the_device(gpu):

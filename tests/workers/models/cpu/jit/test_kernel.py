@@ -15,7 +15,7 @@ from tandem.workers.models.cpu.jit.chip import Chip, host
 from tandem.workers.models.cpu.jit.emit import Function, Value
 from tandem.workers.models.cpu.jit.kernel import Floats, Kernel
 from tandem.workers.models.cpu.jit.program import Program
-from tandem.workers.models.cpu.kernels import attention, rowwise, vector_math
+from tandem.workers.models.cpu.kernels import attention, moe, rowwise, vector_math
 from tandem.workers.models.cpu.kernels.inputs import Int16Inputs
 from tandem.workers.models.cpu.kernels.vector_math import FloatType
 from tests.workers.models.schemes import SCHEMES
@@ -29,7 +29,8 @@ ELF_MACHINES = {
 KERNELS = [
     (thread_pool.run_calls,),
     (thread_pool.help_forever,),
-    (rowwise.gather,),
+    *((kernel,) for kernel in (rowwise.gather, rowwise.add_normed, moe.route, moe.group, moe.combine)),
+    (moe.write_inputs, Int16Inputs(), True, True),
     (attention.rotate, 64),
     *((kernel, 64, FloatType.FLOAT16) for kernel in (attention.store_kv, attention.attend)),
     *((base.multiply, LowBitFormat(SCHEMES[name])) for name in ("Q8_0", "MXFP4")),
