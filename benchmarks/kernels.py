@@ -6,6 +6,7 @@ Every time is the best of a few. Each limit is measured in alternation with the 
 """
 
 import argparse
+import random
 import resource
 import sys
 import time
@@ -85,16 +86,23 @@ def best(works: list[Callable[[], object]], repeats: int) -> list[float]:
 
 
 def one_pass(model: CpuModel, start: int, rows: int, wanted: int) -> Callable[[], object]:
-    batch = Batch.pack([Span(range(rows), start, range((start + rows) // BLOCK_SIZE + 1), wanted)])
+    tokens = random.Random(start).choices(range(model.vocab_size), k=rows)  # varied, as a mixture's routing needs
+    batch = Batch.pack([Span(tokens, start, range((start + rows) // BLOCK_SIZE + 1), wanted)])
     return lambda: model.forward(batch)
 
 
 def report_rows(model: CpuModel, limits: Limits, repeats: int) -> None:
-    times, bandwidth, flops = limits.beside([one_pass(model, SHORT, rows, rows) for rows in ROWS], repeats)
+    passes, read = [one_pass(model, SHORT, rows, rows) for rows in ROWS], []
+    times, bandwidth, flops = limits.beside(passes, repeats)
+    for run in passes:
+        run()
+        read.append(model.bytes_read)
     print(f"machine: {bandwidth / 1e9:.1f} GB/s, {flops / 1e9:.0f} GFLOP/s")
     print("rows " + "".join(f"{rows:8}" for rows in ROWS))
     print("ms   " + "".join(f"{1000 * seconds:8.1f}" for seconds in times))
-    rate = model.weight_bytes / times[0]
+    print("GB   " + "".join(f"{size / 1e9:8.2f}" for size in read))
+    print("GB/s " + "".join(f"{size / seconds / 1e9:8.1f}" for size, seconds in zip(read, times, strict=True)))
+    rate = read[0] / times[0]
     print(f"one row reads {rate / 1e9:.1f} GB/s: {rate / bandwidth:.0%} of the bandwidth")
 
 
@@ -117,7 +125,7 @@ def report_prefill(model: CpuModel, chunk: int) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--model", default=DEFAULT_MODEL)
-    parser.add_argument("--quantize", choices=["int8"], help="as a draft is")
+    parser.add_argument("--quantize", choices=["int8", "int4"])
     parser.add_argument("--threads", type=int, default=usable_cores())
     parser.add_argument("--repeats", type=int, default=4)
     options = parser.parse_args()
@@ -127,14 +135,15 @@ def main() -> None:
     model = load_model(options.model, config)
     seconds = time.perf_counter() - start
     if not isinstance(model, CpuModel):
-        parser.error("this benchmark is for the fused path: name a model of the Llama family")
+        parser.error("this benchmark is for the fused path: name a model that docs/models.md lists as fused")
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
     print(f"{options.model}, {options.quantize or 'as stored'}; {host().name}, {config.threads} threads")
-    print(f"loaded in {seconds:.1f} s; weights {model.weight_bytes / 1e9:.2f} GB; process peak {peak / 1e9:.2f} GB")
+    print(f"loaded in {seconds:.1f} s; a row reads {model.weight_bytes / 1e9:.2f} GB; process peak {peak / 1e9:.2f} GB")
 
     model.allocate(LONG // BLOCK_SIZE + 1)
     model.kv_cache.data[:] = 0.01  # attention's cost does not depend on the values, but unwritten pages are not read
     limits = Limits(options.threads, max(PROBE_BYTES, model.weight_bytes))  # as long a read as a pass makes
+    one_pass(model, 0, SHORT, 1)()  # real keys and values, so that a mixture routes as it does in use
     report_rows(model, limits, options.repeats)
     report_context(model, limits, options.repeats)
     report_prefill(model, STEP_TOKENS["cpu"])

@@ -27,6 +27,7 @@ KINDS = {
 class StandIn:
     device, block_bytes, max_context = torch.device("cpu"), 1, 1024
     recurrent_state = None
+    expert_share = 1.0
 
     def __init__(self, vocab_size: int) -> None:
         self.vocab_size, self.seconds = vocab_size, 0.0

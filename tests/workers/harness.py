@@ -152,6 +152,7 @@ class TableModel:
     device = torch.device("cpu")
     block_bytes = 64
     recurrent_state = None
+    expert_share = 1.0
 
     def __init__(self, table, max_context=256):
         self.table = np.asarray(table, np.float32)  # [token before last, last token, next token]

@@ -12,6 +12,8 @@ from tandem.workers.errors import StartupError, quote
 SAMPLING_DEFAULTS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length")
 FALLBACK_CONTEXT = 2048
+EXPERT_KEYS = ("num_local_experts", "num_experts", "n_routed_experts")
+TOP_K_KEYS = ("num_experts_per_tok", "top_k_experts")
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,3 +61,10 @@ class ModelInfo:
 def context_of(config: PreTrainedConfig) -> int:
     sizes = (getattr(config.get_text_config(), key, None) for key in CONTEXT_KEYS)
     return next(filter(None, sizes), FALLBACK_CONTEXT)
+
+
+def expert_share_of(config: PreTrainedConfig) -> float:
+    """The share of a layer's experts that one token uses, which is 1 for a dense model."""
+    values = ([getattr(config.get_text_config(), key, None) for key in keys] for keys in (TOP_K_KEYS, EXPERT_KEYS))
+    top_k, experts = (next((each for each in found if isinstance(each, int)), 0) for found in values)
+    return top_k / experts if 0 < top_k < experts else 1.0

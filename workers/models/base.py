@@ -89,6 +89,7 @@ class Model(Protocol):
     max_context: int
     device: torch.device
     block_bytes: int  # keys and values of one block, over all layers
+    expert_share: float  # of a layer's experts, that one row reads; 1 if the model is dense
 
     @property
     def recurrent_state(self) -> RecurrentState | None:

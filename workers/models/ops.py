@@ -155,6 +155,7 @@ class Architecture(Protocol):
     """A model family's weights and its forward pass."""
 
     vocab_size: int
+    expert_share: float
     attention_layers: list[AttentionLayer]
 
     def forward(self, ops: Ops) -> Activation:

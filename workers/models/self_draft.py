@@ -27,6 +27,7 @@ class SelfDraft:
         """Both are models on a CPU, with the same layers."""
         self._copy, self._target = copy, target
         self.vocab_size, self.max_context = target.vocab_size, target.max_context
+        self.expert_share = target.expert_share
 
     def allocate(self, blocks: int) -> None:
         """Call it after the target's."""

@@ -13,6 +13,7 @@ from typing import Any, Protocol
 import torch
 from transformers import PreTrainedModel
 
+from tandem.workers.checkpoint.model_info import expert_share_of
 from tandem.workers.errors import one_line
 from tandem.workers.models.base import Batch, Span, StatePlan
 from tandem.workers.models.ops import AttentionLayer
@@ -70,7 +71,7 @@ class TransformersModel:
             self._probe()
         except Exception as error:  # whatever a model's own code raises on a call that it was not written for
             raise refusal(name, module.config, one_line(error)) from error
-        self.block_bytes = self.kv_cache.block_bytes
+        self.block_bytes, self.expert_share = self.kv_cache.block_bytes, expert_share_of(module.config)
 
     def allocate(self, blocks: int) -> None:
         self.kv_cache.allocate(blocks)

@@ -1,5 +1,6 @@
 """What a pass of a model costs on this machine, by its number of rows."""
 
+import random
 import time
 from bisect import bisect_left
 
@@ -10,7 +11,10 @@ TARGET_ROWS = (1, 2, 3, 4, 5, 6, 7, 8, 12, 18, 36, 72, 144, 288)
 DRAFT_ROWS = (1, 4, 12, 48, 288)
 ROUNDS = 2  # the faster time counts: another process may have slowed one
 ROUND_SECONDS = 1.6  # after this long, a round measures only sizes that double the rows
-LINEAR_FROM = 2.0  # it ends at a pass this many times one row's: that is bound by arithmetic, so cost follows rows
+# A round ends at a pass that takes this many one-row passes longer than reading its weights can. That pass is bound by
+# arithmetic, so from there on cost follows rows.
+LINEAR_FROM = 1.0
+UNREAD_SHARE = 0.1  # of a mixture's experts: while a pass leaves more unread, each further row costs less than the last
 SCALE_STEP, SHAPE_STEP = 0.2, 0.05
 
 
@@ -18,9 +22,13 @@ class CostCurve:
     """Measured at start-up, then corrected by every pass.
 
     Its overall scale follows the machine's speed and the contexts' length quickly; its shape moves slowly.
+
+    A dense model's first rows are nearly free, and later ones cost their arithmetic. In a mixture of experts the first
+    rows are the dear ones, since each reads experts that no other has.
     """
 
-    def __init__(self, seconds: dict[int, float]) -> None:
+    def __init__(self, seconds: dict[int, float], expert_share: float = 1.0) -> None:
+        self._expert_share = expert_share
         self._rows = sorted(seconds)
         self._seconds = [seconds[rows] for rows in self._rows]
         self._scale = 1.0
@@ -41,9 +49,14 @@ class CostCurve:
                 taken = _time_pass(model, rows)
                 seconds[rows] = min(taken, seconds.get(rows, taken))
                 spent, last = spent + taken, rows
-                if rows >= (6 if over_time else 8) and taken > LINEAR_FROM * seconds[1]:
+                most_read = (1 - _unread(model.expert_share, rows)) / model.expert_share  # relative to one row
+                if rows >= (6 if over_time else 8) and taken > (most_read + LINEAR_FROM) * seconds[1]:
                     break
-        return cls(seconds)
+        return cls(seconds, model.expert_share)
+
+    def rows_get_cheaper(self, rows: int) -> bool:
+        """Whether later rows may cost less than the one after `rows`, because they find their experts read already."""
+        return _unread(self._expert_share, rows) > UNREAD_SHARE
 
     def __call__(self, rows: int) -> float:
         above = bisect_left(self._rows, rows)
@@ -70,8 +83,15 @@ class CostCurve:
             seconds[index] = min(seconds[index], seconds[index + 1])
 
 
+def _unread(expert_share: float, rows: int) -> float:
+    """The share of the experts that no row picks, if rows pick independently."""
+    return (1 - expert_share) ** rows
+
+
 def _time_pass(model: Model, rows: int) -> float:
-    batch = Batch.pack([Span([0] * rows, 0, range(blocks_for(rows)), min(rows, 36))])
+    # Equal tokens would all pick the same experts.
+    tokens = random.Random(rows).choices(range(model.vocab_size), k=rows)
+    batch = Batch.pack([Span(tokens, 0, range(blocks_for(rows)), min(rows, 36))])
     start = time.perf_counter()
     model.forward(batch)[0, 0].item()  # waits for a device
     return time.perf_counter() - start

@@ -12,6 +12,7 @@ from tandem.workers.speculation.scheduled import Proposal, Scheduled
 
 SPEED_UP_DECAY = 0.93
 PROBE_SHARE = 0.005  # of the time, spent on finding out whether a proposer that stopped paying pays again
+RUNS = (2, 4, 8, 16)  # numbers of proposals in a row over which the price of a mixture's rows is averaged
 HORIZON = 96  # steps over which a proposer must earn back the time that it takes to catch up with a sequence
 
 
@@ -65,7 +66,8 @@ class Planner:
         ready = [draft for draft in drafts if proposer.is_ready(draft)]
         lags = {draft: lag for draft in drafts if draft not in ready and (lag := proposer.lag(draft)) is not None}
         able = [draft for draft in lags if not self.prefers_free(proposer, draft)]
-        row_price = self._price(len(drafts)) / len(drafts)
+        rate = sum(probability * rate for probability, rate in self.forecasts[proposer.name].outcomes)
+        row_price = self._price(len(drafts), rate) / len(drafts)
         gains = {draft: self._gain(proposer, draft, lags[draft], row_price) for draft in able if not draft.fixed}
         ranked = sorted(gains, key=gains.__getitem__, reverse=True)
         if count := self.best_count([gains[draft] for draft in ranked], lambda rows: self._speed * cost(rows)):
@@ -87,7 +89,8 @@ class Planner:
     def worth_a_row(self, drafts: list[Draft]) -> list[Draft]:
         """Those whose last proposal is worth a row of the target's pass."""
         ranked = sorted(drafts, key=lambda draft: -draft.survival)
-        return ranked[: self.best_count([draft.survival for draft in ranked], self._price)]
+        rate = self.chance(ranked[0], ranked[0].entry.proposals[-1]) if ranked else 0.0
+        return ranked[: self.best_count([draft.survival for draft in ranked], lambda more: self._price(more, rate))]
 
     @staticmethod
     def best_count(gains: list[float], price: Callable[[int], float]) -> int:
@@ -95,9 +98,20 @@ class Planner:
         profits = [0.0, *(total - price(count) for count, total in enumerate(accumulate(gains), 1))]
         return profits.index(max(profits))
 
-    def _price(self, more: int) -> float:
-        """What `more` further rows in the target's pass cost, in tokens."""
-        return self._speed * (self.target_cost(self.rows + more) - self.target_cost(self.rows))
+    def _price(self, more: int, rate: float) -> float:
+        """What `more` further rows in the target's pass cost, in tokens.
+
+        Where rows get cheaper, a run of proposals can pay although its first does not. If each is accepted at `rate`,
+        the first bears only its share of the best run's price.
+        """
+        cost, rows = self.target_cost, self.rows
+        now = cost(rows)
+        seconds = cost(rows + more) - now
+        if cost.rows_get_cheaper(rows):
+            seconds = min(
+                seconds, *((cost(rows + run * more) - now) / sum(rate**n for n in range(run)) for run in RUNS)
+            )
+        return self._speed * seconds
 
     def _gain(self, proposer: Proposer, draft: Draft, lag: int, row_price: float) -> float:
         """The expected gain of one more proposal, less its share of catching up on `lag` tokens."""

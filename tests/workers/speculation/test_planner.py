@@ -14,6 +14,7 @@ from tandem.workers.speculation.proposer import Proposer
 from tandem.workers.speculation.proposers.lookup import NgramSearch, PredictionSearch
 from tandem.workers.speculation.scheduled import Proposal
 from tests.workers.harness import TableModel, run, table_engine
+from tests.workers.models import zoo
 
 LETTERS = "abcdefghijklmnopqrstuvwxyz0123456789"
 SIZE = len(LETTERS) + 1
@@ -25,6 +26,11 @@ USELESS = np.random.default_rng(2).normal(0, 4, TABLE.shape)
 def target_seconds(rows):
     """Bound by memory up to five rows, and by arithmetic from there."""
     return max(0.1 + 0.002 * rows, 0.02 * rows)
+
+
+def mixture_seconds(rows):
+    """A row reads a quarter of the experts, which take 70% of a lone row's time."""
+    return max(0.03 + 0.28 * (1 - 0.75**rows), 0.01 * rows)
 
 
 def draft_seconds(rows):
@@ -43,9 +49,10 @@ class Steady(CostCurve):
 class Simulated(Planner):
     """Replaces an engine's planner, and reads the time from made-up costs."""
 
-    def __init__(self, engine, draft_slowdown=1):
+    def __init__(self, engine, draft_slowdown=1, mixture=False):
         proposers = engine.drafter.proposers
-        super().__init__(Steady({rows: target_seconds(rows) for rows in TARGET_ROWS}), proposers)
+        seconds, expert_share = (mixture_seconds, 0.25) if mixture else (target_seconds, 1.0)
+        super().__init__(Steady({rows: seconds(rows) for rows in TARGET_ROWS}, expert_share), proposers)
         self.costs, self.seen = [self.target_cost], 0.0
         for proposer in filter(lambda proposer: proposer.cost, proposers):
             proposer.cost = Steady({rows: draft_slowdown * draft_seconds(rows) for rows in DRAFT_ROWS})
@@ -61,10 +68,10 @@ class Simulated(Planner):
         self.seen = self.spent
 
 
-def speed_up(draft, streams, **fields):
+def speed_up(draft, streams, mixture=False, **fields):
     seconds = []
     for draft_tokens in (0, None):
-        planner = Simulated(engine := table_engine(TABLE, draft, letters=LETTERS))
+        planner = Simulated(engine := table_engine(TABLE, draft, letters=LETTERS), mixture=mixture)
         base = {"prompt": "abc", "max_tokens": 200, "temperature": 1, "draft_tokens": draft_tokens, **fields}
         run(engine, *(base | {"seed": seed} for seed in range(streams)))
         seconds.append(planner.spent)
@@ -132,6 +139,45 @@ def test_a_slow_model_is_measured_as_far_as_its_rows_are_cheap(monkeypatch):
     monkeypatch.setattr(costs, "_time_pass", lambda _, rows: max(0.7, 0.05 * rows))
     curve = CostCurve.measure(TableModel(TABLE), TARGET_ROWS, 4096)
     assert (curve(12), curve(72)) == (0.7, pytest.approx(3.6))
+
+
+def test_a_mixture_is_measured_past_the_rows_that_read_new_experts(monkeypatch):
+    monkeypatch.setattr(costs, "_time_pass", lambda _, rows: mixture_seconds(rows))
+    monkeypatch.setattr(TableModel, "expert_share", 0.25)
+    monkeypatch.setattr(costs, "ROUND_SECONDS", float("inf"))
+    curve = CostCurve.measure(TableModel(TABLE), TARGET_ROWS, 4096)
+    assert [curve(rows) for rows in TARGET_ROWS] == pytest.approx([mixture_seconds(rows) for rows in TARGET_ROWS])
+
+
+def test_the_passes_that_measure_a_mixture_read_as_many_experts_as_real_ones(tmp_path, monkeypatch):
+    model = zoo.load(zoo.write_model(tmp_path, "mixtral", {**zoo.EXPERTS, "num_local_experts": 32}), "fused")
+    usual = {}
+    for rows in (1, 8):
+        zoo.logits_of(model, zoo.some_tokens(rows))
+        usual[rows] = model.bytes_read
+    monkeypatch.setattr(costs, "time", SimpleNamespace(perf_counter=lambda: sum(read)))
+    forward, read = model.forward, []
+    monkeypatch.setattr(model, "forward", lambda batch: (forward(batch), read.append(model.bytes_read))[0])
+    monkeypatch.setattr(costs, "ROUND_SECONDS", float("inf"))
+    curve = CostCurve.measure(model, TARGET_ROWS, 16)
+    assert model.expert_share == 2 / 32 and usual[8] > 2.5 * usual[1]
+    assert (curve(1), curve(8)) == (usual[1], pytest.approx(usual[8], rel=0.25))
+
+
+@pytest.mark.parametrize("draft", [TABLE + USELESS / 2, USELESS, "ngram"], ids=["fair", "useless", "ngram"])
+def test_speculation_does_not_lose_on_a_mixture_once_the_rates_are_known(draft):
+    planner = Simulated(engine := table_engine(TABLE, draft, letters=LETTERS), mixture=True)
+    for seed in range(2):
+        before = planner.spent
+        run(engine, {"prompt": "abc", "max_tokens": 200, "temperature": 1, "seed": seed})
+    assert 199 * mixture_seconds(1) / (planner.spent - before) > 0.97
+
+
+def test_a_mixture_takes_long_runs_of_likely_proposals_although_its_first_rows_are_dear():
+    [plain] = run(
+        table_engine(TABLE, letters=LETTERS), {"prompt": "abc", "max_tokens": 200, "temperature": 1, "seed": 0}
+    )
+    assert speed_up("none", 1, mixture=True, prediction=plain.text) > 6
 
 
 def test_a_prediction_with_edits_in_it_still_speeds_the_answer_up():

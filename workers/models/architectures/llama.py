@@ -6,6 +6,7 @@ from typing import Protocol
 from torch import Tensor
 
 from tandem.workers.checkpoint.hf_types import PreTrainedConfig
+from tandem.workers.checkpoint.model_info import expert_share_of
 from tandem.workers.models.architectures import rope
 from tandem.workers.models.ops import Activation, AttentionLayer, Linear, Ops, RMSNorm, WeightLoader
 
@@ -57,6 +58,7 @@ class Llama:
         self.config, layers = config, range(config.num_hidden_layers)
         heads, size = config.num_attention_heads, rope.head_size(config)
         self.vocab_size: int = config.vocab_size
+        self.expert_share = expert_share_of(config)
         self.attention_layers = [
             AttentionLayer(heads, config.num_key_value_heads or heads, size, self.attention_scale(), self.window(index))
             for index in layers

@@ -24,7 +24,7 @@ class CpuModel:
     ) -> None:
         self.vocab_size, self.max_context = architecture.vocab_size, max_context
         self.kv_cache = KVCache(architecture.attention_layers, packer.threads.size, kv_type)
-        self.block_bytes = self.kv_cache.block_bytes
+        self.block_bytes, self.expert_share = self.kv_cache.block_bytes, architecture.expert_share
         self._program = Program(packer.chip, packer.threads)
         ops = CpuOps(self._program, self.kv_cache)
         self._logits = architecture.compute_logits(ops, architecture.forward(ops))

@@ -18,7 +18,7 @@ class CudaModel:
         self.architecture = architecture
         self.vocab_size, self.max_context, self.device = architecture.vocab_size, max_context, device
         self.kv_cache = KVCache(architecture.attention_layers, device, dtype)
-        self.block_bytes = self.kv_cache.block_bytes
+        self.block_bytes, self.expert_share = self.kv_cache.block_bytes, architecture.expert_share
         self._graphs: Graphs | None = None
 
     def allocate(self, blocks: int) -> None:
