@@ -11,7 +11,7 @@ from typing import TypeVar
 
 T = TypeVar("T")
 
-FIRST_WAVE = 4  # rows of a request whose cost may jump, before any has been timed in this phase
+WAVE_ROWS = 8  # of a request whose cost may jump, between two readings of the clock
 UNTIMED_SECONDS = 0.025  # what a row of such a request is assumed to take until one has run
 # The time of a batched call is split evenly among its rows. After a call this long, each of its requests is called
 # apart, to find the slow one, for as long as its own rows are costly.
@@ -53,7 +53,7 @@ class Share:
         each = self.spent / self.rows if self.rows and self.spent else self.row_seconds
         rows = (self.allowance - self.spent) / each if each else inf
         if not self.steady and self.allowance < inf:
-            rows = min(rows, max(FIRST_WAVE, self.rows))
+            rows = min(rows, WAVE_ROWS)
         return rows if self.rows else max(1.0, rows)
 
 

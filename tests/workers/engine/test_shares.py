@@ -76,7 +76,7 @@ def undisturbed(fields):
 def test_other_choices_and_proposals_wait_and_the_answer_is_the_same(after):
     engine, costly = timed_engine(), slow(0.03, after, n=128, draft_tokens=32, max_tokens=5)
     result, _ = run(engine, costly, BYSTANDER)
-    assert max(engine.seconds) < 0.3
+    assert max(engine.seconds) < 2 * (0.1 + 0.03 * share.WAVE_ROWS * bool(after))  # proposing, and verifying
     assert tokens(result) == undisturbed(costly)
 
 
