@@ -137,6 +137,7 @@ def _run_watchdog(folder: str, resources: dict[str, Any], tries: int) -> None:
     except Exception as error:
         if tries > 1 and "timed out" in str(error).lower():  # a busy machine can exceed Ray's fixed limits
             _kill_descendants()
+            psutil.wait_procs(psutil.Process().children(), 5)  # else they would be taken for the next try's
             os.dup2(answer, 1)
             os.execv(sys.executable, [*sys.orig_argv[:-1], str(tries - 1)])
         started = {"error": " ".join(str(error).split())[:300]}
