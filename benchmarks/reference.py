@@ -11,13 +11,14 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM
 
 import tandem
 from benchmarks.support.server import Server
 from tandem.cluster.cli.bench.prompts import load_prompts
 from tandem.cluster.cli.bench.timing import Prompt
 from tandem.workers.checkpoint.hub import fetch
+from tandem.workers.checkpoint.model_info import ModelInfo
 from tandem.workers.config import DEFAULT_DRAFT
 
 TIE = 1e-4
@@ -26,7 +27,7 @@ TIE = 1e-4
 def reference(model: str, prompts: list[Prompt], tokens: int) -> list[tuple[list[int], list[float]]]:
     """Each answer, with the gap between the top two logits at each of its tokens."""
     folder, answers = fetch(model), []
-    tokenizer = AutoTokenizer.from_pretrained(folder)
+    tokenizer = ModelInfo.load(model).tokenizer
     network = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
     for prompt in prompts:
         given = tokenizer.apply_chat_template(prompt.input, add_generation_prompt=True, return_tensors="pt")

@@ -82,6 +82,7 @@ class Report(NamedTuple):
     stats: WorkerStats
     registry: dict[str, str] | None  # sent once per session, as soon as the engine has loaded
     logs: list[LogLine]
+    weights: str = ""  # `fingerprint` of the model
 
 
 class PollResult(NamedTuple):

@@ -19,6 +19,9 @@ class EngineConfig(BaseModel):
     model: str = model_flag(
         DEFAULT_MODEL, "The target: a hub id, a folder or a GGUF.", metavar="ID_OR_PATH", min_length=1
     )
+    revision: str | None = model_flag(
+        None, "The target's branch, tag or commit on the hub. Default: main.", metavar="REV", min_length=1
+    )
     draft: str | None = model_flag(
         None,
         "A model, self, ngram or none. Default: the default model's draft, else self or ngram.",

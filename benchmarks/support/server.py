@@ -65,8 +65,9 @@ class Server:
         self._credentials = credentials
         self._mark = uuid.uuid4().hex
         inherited = {name: value for name, value in os.environ.items() if not name.startswith("TANDEM_")}
+        ports = [f"{flag}=0" for flag in ("--port", "--http-port") if flag not in arguments]
         self.process = subprocess.Popen(
-            [*prefix, *TANDEM, "serve", "--port", "0", "--http-port", "0", *map(str, arguments)],
+            [*prefix, *TANDEM, "serve", *ports, *map(str, arguments)],
             env=inherited | {"SERVER_UNDER_TEST": self._mark} | (env or {}),
             cwd=ROOT,
             stdout=self._log,

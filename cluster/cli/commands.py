@@ -11,6 +11,7 @@ from tandem import __version__
 from tandem.cluster.cli.batch import batch
 from tandem.cluster.cli.bench.command import bench
 from tandem.cluster.cli.chat import chat
+from tandem.cluster.cli.flags import StrictCommand
 from tandem.cluster.cli.generate import generate
 from tandem.cluster.cli.processors import processors
 from tandem.cluster.cli.serve import serve
@@ -43,7 +44,7 @@ def _root(
 
 
 for command in (serve, generate, chat, batch, status, processors, bench, stop):
-    app.command()(command)
+    app.command(cls=StrictCommand)(command)
 
 
 def main() -> None:

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterator
+from copy import copy
 from inspect import Parameter, Signature, signature
 from pathlib import Path
 from typing import Annotated, Any, get_args, get_origin
@@ -9,10 +10,31 @@ from typing import Annotated, Any, get_args, get_origin
 import typer
 from pydantic import BaseModel
 from pydantic.fields import FieldInfo
+from typer.core import TyperCommand, TyperOption
 
+from tandem.workers.errors import TandemError, quote
 from tandem.workers.fields import Flag, plain_type
 
 Command = Callable[..., None]
+SECRETS = ("api_key",)  # no message holds their values
+
+
+class StrictCommand(TyperCommand):
+    """Refuses a flag that takes one value and is given two. The parser would keep the last."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        probe = copy(self)
+        probe.params = list(map(copy, self.params))
+        singles = [p for p in probe.params if isinstance(p, TyperOption) and not (p.multiple or p.is_flag or p.count)]
+        for option in singles:
+            option.multiple = True
+        given, _, _ = probe.make_parser(ctx).parse_args(list(args))
+        for option in singles:
+            values = given.get(str(option.name))
+            if isinstance(values, list) and len(values := list(dict.fromkeys(values))) > 1:
+                shown = "" if option.name in SECRETS else f" ({quote(values[0])} and {quote(values[1])})"
+                raise TandemError(f"{max(option.opts, key=len)} takes one value, and was given two{shown}: keep one")
+        return super().parse_args(ctx, args)
 
 
 def flags(**groups: Callable[..., object]) -> Callable[[Command], Command]:

@@ -46,7 +46,10 @@ def request_options(**options: Any) -> dict[str, Any]:
         if options[name] and str(flag.metavar).endswith("@FILE"):
             options[name] = _text_or_file(options[name])
     options["processors"] = [_processor(entry) for entry in options["processors"] or ()]
-    options["logit_bias"] = dict(_bias(entry) for entry in options["logit_bias"] or ())
+    biases = [_bias(entry) for entry in options["logit_bias"] or ()]
+    options["logit_bias"] = dict(biases)
+    if twice := [token_id for token_id, bias in biases if repr(options["logit_bias"][token_id]) != repr(bias)]:
+        raise InvalidRequest(f"--logit-bias: token {twice[0]} was given two biases: keep one")
     return {name: value for name, value in options.items() if value is not False and value not in (None, [], {})}
 
 

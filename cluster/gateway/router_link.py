@@ -45,7 +45,7 @@ class RouterLink:
         self.on_change: Callable[[], None] = lambda: None  # called when `serving` has changed
         self.routers_lost = 0
         self._deployment = deployment
-        self._registry: asyncio.Future[dict[str, str]] = asyncio.get_running_loop().create_future()
+        self._expected: asyncio.Future[tuple[dict[str, str], str]] = asyncio.get_running_loop().create_future()
         self._election = RouterElection(config)
         self._has_served = asyncio.Event()
         self._router: Any = None
@@ -55,9 +55,9 @@ class RouterLink:
         self._outbox = Outbox()
         self._heartbeat = HeartbeatTimer()
 
-    def expect(self, registry: dict[str, str]) -> None:
-        """Name the processors that workers must have. No worker is ready before this."""
-        self._registry.set_result(registry)
+    def expect(self, registry: dict[str, str], weights: str) -> None:
+        """Name the processors and the weights that workers must have. No worker is ready before this."""
+        self._expected.set_result((registry, weights))
 
     def submit(self, attempt: Attempt, stream: Stream) -> None:
         self._streams[attempt.id] = stream
@@ -161,7 +161,7 @@ class RouterLink:
             raise Stopped(f"deployment {self._deployment.name!r} was stopped")
 
     async def _send_commands(self) -> NoReturn:
-        await self._router.expect.remote(await asyncio.shield(self._registry))
+        await self._router.expect.remote(*await asyncio.shield(self._expected))
         await self._outbox.run(self._send)
 
     async def _send(self, commands: Commands) -> None:

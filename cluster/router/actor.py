@@ -55,10 +55,11 @@ class Router:
         self._sessions[session_id] = _Session()
         self._sessions[session_id].changed.set()
 
-    async def expect(self, registry: dict[str, str]) -> None:
-        """The fingerprints of the processors that workers must have. None gets a request before this call."""
+    async def expect(self, registry: dict[str, str], weights: str) -> None:
+        """Fingerprints of the processors and the weights that workers must have. None gets a request before this."""
         await self._supervisor.adopted.wait()
         self._supervisor.registry = registry
+        self._supervisor.weights = weights or self._supervisor.weights
         for link in self._supervisor.links:
             self._supervisor.check_compatibility(link)
         self.dispatch()

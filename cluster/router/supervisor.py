@@ -33,6 +33,7 @@ class Supervisor:
     def __init__(self, config: DeploymentConfig, router: "Router") -> None:
         self.links: list[WorkerLink] = []
         self.registry: dict[str, str] | None = None  # the gateways', which workers must match
+        self.weights = ""  # likewise their fingerprint; if no gateway has the weights, that of the first ready worker
         self.adopted = asyncio.Event()
         self.pings: set[asyncio.Future[Any]] = set()  # no attempt is dispatched while one is in flight
         self.lost = 0
@@ -113,7 +114,10 @@ class Supervisor:
             refusal = f"it runs Tandem {link.identity.version}, and the deployment {self._config.version}"
         elif link.registry and link.registry != self.registry:
             refusal = f"its processors differ: {differences(link.registry, self.registry)}"
+        elif self.weights and link.weights != self.weights:
+            refusal = f"its model's files differ: their fingerprint is {link.weights!r}, and not {self.weights!r}"
         else:
+            self.weights = link.weights
             link.state, link.detail, link.has_served = State.READY, "", True
             self._backoff, self.start_failure = 0.0, ""
             self._router.log(logging.INFO, f"{link.id} is ready on {link.identity.host}, pid {link.identity.pid}")

@@ -33,6 +33,7 @@ class WorkerLink(WorkerState):
         self.faulted = False  # it has reported a fault of its own
         self.identity = Identity()
         self.registry: dict[str, str] | None = None  # known once its engine is up
+        self.weights = ""  # their fingerprint, known from then on too
         wanted = {"GPU": config.placement.gpus, "CPU": config.placement.cpus}
         room = " and ".join(f"{amount:g} {name}" for name, amount in wanted.items() if amount)
         self.detail = f"waiting for a node with {room} free" if room else "waiting for its process"
@@ -83,7 +84,7 @@ class WorkerLink(WorkerState):
             self.has_reported, self.unresponsive = True, False
             self.observe(report.stats)
             if report.registry is not None:
-                self.registry = report.registry
+                self.registry, self.weights = report.registry, report.weights
             supervisor.on_report(self, report)
             if report.fault:
                 self.faulted = True

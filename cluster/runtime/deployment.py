@@ -20,7 +20,7 @@ log = logging.getLogger(__name__)
 ROUTER_PREFIX = "router-"
 WORKER_PREFIX = "worker-"
 _NAMESPACE_PREFIX = "tandem-"
-_RECORDS = ("settings", "placement", "processors", "context")
+_RECORDS = ("settings", "placement", "processors", "context", "revision", "weights")
 
 
 class Deployment:

@@ -104,10 +104,17 @@ class _Server:
         log.info("loading %s, on %s", settings.model, where)
         from tandem.cluster.gateway.router_link import RouterLink, Stopped
 
-        downloaded = await in_thread(startup.download, settings)
-        preprocessor = in_thread(lambda: downloaded or startup.load_preprocessor(settings))
+        own = await in_thread(startup.pin_revision, settings)
+        downloaded = await in_thread(startup.download, settings, own)
+        preprocessor = in_thread(lambda: downloaded or startup.load_preprocessor(own))
         self._deployment = await in_thread(startup.connect, settings, self._private)
-        config = await in_thread(startup.agree_on_config, settings, self._deployment, capabilities.can_resume)
+        config = await in_thread(
+            startup.agree_on_config, settings, self._deployment, capabilities.can_resume, own.revision
+        )
+        if (commit := config.engine_config["revision"]) != own.revision:
+            log.info("the deployment serves commit %s of the model, so this gateway does too", commit)
+            preprocessor.cancel()
+            preprocessor = in_thread(startup.load_preprocessor, own.model_copy(update={"revision": commit}))
         self._link = RouterLink(self._deployment, config)
         try:
             await race(self._link.run(), self._start_serving(self._deployment, self._link, capabilities, preprocessor))
@@ -124,7 +131,8 @@ class _Server:
         settings = self._settings
         preprocessor = await loading
         await in_thread(deployment.require_same, "processors", preprocessor.registry.fingerprints())
-        link.expect(preprocessor.registry.fingerprints())
+        weights = await in_thread(startup.agree_on_weights, settings.model, deployment)
+        link.expect(preprocessor.registry.fingerprints(), weights)
         self._gateway.begin(preprocessor, capabilities, link)
         sys.setswitchinterval(0.001)  # a busy loop must not keep the threads of gRPC, Ray and the preprocessor waiting
         gc.freeze()  # what was imported is never garbage, and walking it would stall every stream

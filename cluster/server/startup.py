@@ -14,7 +14,9 @@ from tandem.cluster.engine_class import DEFAULT_ENGINE
 from tandem.cluster.messages import Overview, State
 from tandem.cluster.router.placement import make_config, place
 from tandem.cluster.settings import Settings
-from tandem.workers.checkpoint.hub import fetch, locate
+from tandem.workers.checkpoint.fingerprint import fingerprint
+from tandem.workers.checkpoint.hub import locate
+from tandem.workers.config import EngineConfig
 from tandem.workers.errors import StartupError, Unavailable
 from tandem.workers.models.machine import usable_cores
 
@@ -29,28 +31,34 @@ log = logging.getLogger(__name__)
 PROGRESS_SECONDS = 10.0
 
 
-def load_preprocessor(settings: Settings) -> Preprocessor:
+def pin_revision(settings: Settings) -> EngineConfig:
+    """The engine's config, with the commit that its revision stands for on this machine."""
+    config = settings.engine_config()
+    return config.model_copy(update={"revision": locate(config.model, config.revision, weights=False).commit})
+
+
+def load_preprocessor(config: EngineConfig) -> Preprocessor:
     from tandem.workers.frontend.preprocessor import Preprocessor
 
-    return Preprocessor.load(settings.engine_config())
+    return Preprocessor.load(config)
 
 
-def download(settings: Settings) -> Preprocessor | None:
+def download(settings: Settings, config: EngineConfig) -> Preprocessor | None:
     """Download the weights here, where progress shows, not in a worker. Returns the preprocessor, if it was loaded."""
     if settings.address or settings.engine != DEFAULT_ENGINE:
         return None
-    models = filter(None, [settings.model, settings.draft_model])
-    missing = [name for name in models if not locate(name, weights=False).has_weights]
+    models = [(config.model, config.revision), *([(config.draft_model, None)] if config.draft_model else [])]
+    missing = [model for model in models if not locate(*model, weights=False).has_weights]
     if not missing:
         return None
     from tandem.workers.models.load import check_model
 
-    for name in missing:
-        check_model(name)
-    preprocessor = load_preprocessor(settings)  # a draft that does not fit is refused before gigabytes arrive, too
-    for name in missing:
+    for model in missing:
+        check_model(*model)
+    preprocessor = load_preprocessor(config)  # a draft that does not fit is refused before gigabytes arrive, too
+    for name, revision in missing:
         log.info("downloading %s", name)
-        fetch(name)
+        locate(name, revision)
     return preprocessor
 
 
@@ -62,8 +70,10 @@ def connect(settings: Settings, private: PrivateRay | None) -> Deployment:
     return deployment
 
 
-def agree_on_config(settings: Settings, deployment: Deployment, can_resume: bool) -> DeploymentConfig:
-    """Placement depends on the cluster as it was when the deployment was created, so it is chosen only once."""
+def agree_on_config(
+    settings: Settings, deployment: Deployment, can_resume: bool, commit: str | None
+) -> DeploymentConfig:
+    """Placement and the model's commit depend on the moment at which the deployment is created, so it keeps them."""
     import ray
 
     nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
@@ -77,7 +87,15 @@ def agree_on_config(settings: Settings, deployment: Deployment, can_resume: bool
             "%d worker(s) of %d thread(s) share %d core(s), which slows each of them",
             *(placement.max_workers, placement.threads, usable_cores()),
         )
-    return make_config(settings, placement, can_resume)
+    pinned = settings.model_copy(update=deployment.setdefault("revision", {"revision": commit}))
+    return make_config(pinned, placement, can_resume)
+
+
+def agree_on_weights(model: str, deployment: Deployment) -> str:
+    """The fingerprint that workers must have, if this gateway has the model's weights at its path."""
+    if weights := fingerprint(model):
+        deployment.require_same("weights", {"fingerprint": weights})
+    return weights
 
 
 async def await_workers(settings: Settings, link: RouterLink, created_here: bool) -> None:

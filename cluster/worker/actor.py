@@ -17,6 +17,7 @@ from tandem.cluster.messages import Commands, Identity, LogLine, OutputBatch, Re
 from tandem.cluster.runtime.deployment import Deployment
 from tandem.cluster.runtime.private_ray import restore_home
 from tandem.cluster.worker.engine_loop import EngineLoop
+from tandem.workers.checkpoint.fingerprint import fingerprint
 from tandem.workers.config import EngineConfig
 from tandem.workers.errors import StartupError
 from tandem.workers.protocol import Engine
@@ -48,6 +49,7 @@ class Worker:
         self._deployment = Deployment.of_actor()
         self._raylet_pid = os.getppid()
         self._registry_sent_in = ""  # a session, not a flag: the last router's poll may still be under way
+        self._weights = ""
         self._logs = _LogBuffer()
         logging.getLogger("tandem").addHandler(self._logs)
         logging.getLogger("tandem").setLevel(logging.INFO)
@@ -75,9 +77,8 @@ class Worker:
         if loop.ready and self._registry_sent_in != session:
             registry, self._registry_sent_in = dict(loop.registry), session
         fault = loop.fault or loop.hang(self._config.step_timeout, self._config.heartbeat_timeout)
-        return Report(
-            batches, fault if self.has_node() else "its node was lost", loop.stats, registry, self._logs.take()
-        )
+        fault = fault if self.has_node() else "its node was lost"
+        return Report(batches, fault, loop.stats, registry, self._logs.take(), self._weights)
 
     def _start_engine(self) -> Engine:
         placement = self._config.placement
@@ -91,6 +92,7 @@ class Worker:
         except MemoryError:
             message = "a worker ran out of memory while it loaded: use a smaller model or fewer workers"
             raise StartupError(message) from None
+        self._weights = fingerprint(self._config.engine_config["model"])
         gc.collect()
         gc.freeze()
         gc.enable()

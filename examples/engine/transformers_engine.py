@@ -12,8 +12,9 @@ class TransformersEngine:
     can_resume = False
 
     def setup(self, config):
-        self.model = AutoModelForCausalLM.from_pretrained(config.model, dtype=torch.float32, use_safetensors=True)
-        self.tokenizer, self.jobs = AutoTokenizer.from_pretrained(config.model).backend_tokenizer, {}
+        source = {"pretrained_model_name_or_path": config.model, "revision": config.revision or "main"}
+        self.model = AutoModelForCausalLM.from_pretrained(**source, dtype=torch.float32, use_safetensors=True)
+        self.tokenizer, self.jobs = AutoTokenizer.from_pretrained(**source).backend_tokenizer, {}
         self.ends = torch.tensor(self.model.generation_config.eos_token_id)
 
     def add(self, job):

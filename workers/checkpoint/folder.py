@@ -25,12 +25,21 @@ class FolderCheckpoint:
             self.config = text_config(_read_config(path))
 
     def tokenizer(self) -> PreTrainedTokenizerBase:
-        from transformers import AutoTokenizer
+        """As tokenizer.json has it. `AutoTokenizer` would build it anew from the class that the model names."""
+        from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
+        loader = PreTrainedTokenizerFast if (self.path / "tokenizer.json").is_file() else AutoTokenizer
         with self._refusing():
-            tokenizer = AutoTokenizer.from_pretrained(self.path, trust_remote_code=False)
+            tokenizer = loader.from_pretrained(self.path, trust_remote_code=False, clean_up_tokenization_spaces=False)
         if not getattr(tokenizer, "is_fast", False):
             raise StartupError(f"model {quote(self.name)} needs a tokenizer.json: save its tokenizer with transformers")
+        tokenizer.backend_tokenizer.no_truncation()
+        tokenizer.backend_tokenizer.no_padding()
+        for name in ("bos_token", "eos_token"):  # some files leave them to that class
+            token_id = getattr(self.config.get_text_config(), f"{name}_id", None)
+            unstated = name not in tokenizer.init_kwargs and getattr(tokenizer, name) is None
+            if unstated and isinstance(token_id, int) and token_id in tokenizer.added_tokens_decoder:
+                setattr(tokenizer, name, tokenizer.convert_ids_to_tokens(token_id))
         return tokenizer
 
     def generation_config(self) -> dict[str, Any]:

@@ -100,7 +100,7 @@ def _names_in(folder: Path, pattern: str) -> list[str]:
 
 
 def _download_folder(name: str, revision: str | None, weights: bool) -> Files:
-    from huggingface_hub import list_repo_files, snapshot_download
+    from huggingface_hub import HfApi, snapshot_download
 
     snapshot = partial(snapshot_download, name, revision=revision, ignore_patterns=["*/*"])
     for patterns in [METADATA_FILES + WEIGHT_FILES, METADATA_FILES][: 2 - weights]:
@@ -113,7 +113,7 @@ def _download_folder(name: str, revision: str | None, weights: bool) -> Files:
         folder = Path(snapshot(allow_patterns=METADATA_FILES + (WEIGHT_FILES if weights else [])))
         fault = _fault_of(folder, weights)
         if fault or not any(folder.glob("tokenizer*")):
-            files = list_repo_files(name, revision=folder.name)
+            files = HfApi().list_repo_files(name, revision=folder.name)
             if fault or (models_among(files) and not any(file.endswith(".safetensors") for file in files)):
                 raise _refusal(name, fault or "", files)
     return Files(folder, folder.name, weights)
@@ -121,7 +121,7 @@ def _download_folder(name: str, revision: str | None, weights: bool) -> Files:
 
 def _download_gguf(name: str, match: re.Match[str], revision: str | None, weights: bool) -> Files:
     """Without `weights`, a file that the cache lacks is stood in for by a copy of its header."""
-    from huggingface_hub import hf_hub_download, list_repo_files, snapshot_download
+    from huggingface_hub import HfApi, hf_hub_download, snapshot_download
 
     repository, file, kind = match.group("repository", "file", "type")
     snapshot = partial(snapshot_download, repository, revision=revision, allow_patterns=MARKER_FILES)
@@ -134,7 +134,7 @@ def _download_gguf(name: str, match: re.Match[str], revision: str | None, weight
                 return Files(folder / found[0], cached.name, folder == cached)
     with _asking_hub(name):
         folder = Path(snapshot())
-        commit, files = folder.name, list_repo_files(repository, revision=folder.name)
+        commit, files = folder.name, HfApi().list_repo_files(repository, revision=folder.name)
         parts = parts_of(file or _choose(name, files, kind))
         if missing := [part for part in parts if part not in files or ".." in part.split("/") or part[0] == "/"]:
             raise StartupError(

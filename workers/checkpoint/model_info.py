@@ -5,8 +5,9 @@ from functools import cached_property
 from typing import Self
 
 from tandem.workers.checkpoint.base import open_checkpoint
+from tandem.workers.checkpoint.encoder import Encoder
 from tandem.workers.checkpoint.hf_types import PreTrainedConfig, PreTrainedTokenizerBase
-from tandem.workers.checkpoint.token_bytes import TokenBytes
+from tandem.workers.checkpoint.token_bytes import TokenBytes, unsupported_decoder
 from tandem.workers.errors import StartupError, quote
 
 SAMPLING_DEFAULTS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
@@ -26,13 +27,22 @@ class ModelInfo:
     defaults: dict[str, float] = field(default_factory=dict)
 
     @cached_property
+    def encode(self) -> Encoder:
+        return Encoder(self.tokenizer)
+
+    @cached_property
     def token_bytes(self) -> TokenBytes:
         return TokenBytes(self.tokenizer, self.vocab_size)
 
     @classmethod
-    def load(cls, name: str) -> Self:
-        checkpoint = open_checkpoint(name, weights=False)
+    def load(cls, name: str, revision: str | None = None) -> Self:
+        checkpoint = open_checkpoint(name, revision, weights=False)
         config, tokenizer = checkpoint.config.get_text_config(), checkpoint.tokenizer()
+        if step := unsupported_decoder(tokenizer):
+            raise StartupError(
+                f"model {quote(name)} is not supported: with its tokenizer's decoder ({step}), a token's text "
+                "depends on the tokens around it; see docs/models.md"
+            )
         generation = checkpoint.generation_config()
         ends = generation.get("eos_token_id", getattr(config, "eos_token_id", None))
         ends = [*(ends if isinstance(ends, list) else [ends]), tokenizer.eos_token_id]

@@ -34,7 +34,7 @@ class Preprocessor:
     def load(cls, config: EngineConfig) -> "Preprocessor":
         """Check all of `config` that needs no weights, or raise `StartupError`."""
         registry = Registry.load(config.plugins)
-        model_info = ModelInfo.load(config.model)
+        model_info = ModelInfo.load(config.model, config.revision)
         if config.draft_model:
             model_info.check_draft(ModelInfo.load(config.draft_model))
         return cls(model_info, registry, context_limit(model_info, config))
@@ -88,11 +88,7 @@ class Preprocessor:
         return (start, *ids) if adds_bos and ids[:1] != (start,) else ids
 
     def _ids(self, text: str, special: bool = False) -> tuple[int, ...]:
-        if not text:
-            return ()
-        # The batch form releases the GIL, so a long text stalls no other request.
-        [encoding] = self.model_info.tokenizer.backend_tokenizer.encode_batch_fast([text], add_special_tokens=special)
-        return tuple(encoding.ids)
+        return tuple(self.model_info.encode(text, add_special_tokens=special)) if text else ()
 
     def _render(self, messages: Sequence[Message]) -> str:
         tokenizer = self.model_info.tokenizer

@@ -4,6 +4,7 @@ import torch
 
 from tandem.workers.checkpoint.base import StoredWeights, open_checkpoint
 from tandem.workers.checkpoint.hf_types import PreTrainedConfig
+from tandem.workers.checkpoint.hub import locate
 from tandem.workers.checkpoint.model_info import context_of
 from tandem.workers.config import EngineConfig
 from tandem.workers.errors import StartupError, quote
@@ -18,8 +19,9 @@ ROUNDED_BYTES = {"int8": 1.04, "int4": 0.6, "draft": 0.75}  # of one weight, wit
 
 def load_model(name: str, config: EngineConfig, *, draft: bool = False, self_draft: bool = False) -> Model:
     """A checkpoint as a model without a KV cache yet. On CPU a draft's weights are rounded to 5 bits."""
-    check_model(name)
-    checkpoint = open_checkpoint(name)
+    revision = locate(name, None if draft else config.revision, weights=False).commit
+    check_model(name, revision)
+    checkpoint = open_checkpoint(name, revision)
     weights, model_config = checkpoint.weights(), checkpoint.config
     max_context = min(context_of(model_config), config.max_context or context_of(model_config))
     if wants_gpu(config):
@@ -28,7 +30,7 @@ def load_model(name: str, config: EngineConfig, *, draft: bool = False, self_dra
     prefers_float16 = (
         config.quantize == "int4"
         or weights.stored_bytes < 1.5 * weights.parameters
-        or checkpoint.path.suffix == ".gguf"
+        or checkpoint.path.is_file()  # a GGUF
     )
     kv_dtype = "float16" if draft else config.kv_cache_dtype or ("float16" if prefers_float16 else "float32")
     rounded = int(weights.parameters * ROUNDED_BYTES[quantize]) if quantize else weights.stored_bytes
@@ -36,15 +38,15 @@ def load_model(name: str, config: EngineConfig, *, draft: bool = False, self_dra
     return _load_on_cpu(model_config, weights, max_context, config.threads or usable_cores(), quantize, kv_dtype)
 
 
-def weight_sizes(name: str) -> tuple[int, int]:
+def weight_sizes(name: str, revision: str | None = None) -> tuple[int, int]:
     """A model's parameters, and their bytes as they are stored."""
-    weights = open_checkpoint(name).weights()
+    weights = open_checkpoint(name, revision).weights()
     return weights.parameters, weights.stored_bytes
 
 
-def check_model(name: str) -> None:
+def check_model(name: str, revision: str | None = None) -> None:
     """Refuse an architecture that cannot run, from its config alone. No weights are read or downloaded."""
-    model_config = open_checkpoint(name, weights=False).config
+    model_config = open_checkpoint(name, revision, weights=False).config
     check_config(name, model_config)
     if not architecture_of(model_config):
         from tandem.workers.models.transformers_support import unsupported_class

@@ -44,7 +44,7 @@ def load_self_draft(config: EngineConfig, target: Model, draft: Model | None, ma
         return None
     if draft and draft.recurrent_state:  # it follows one run of proposals in a step, so it cannot serve the copy too
         return None
-    parameters, stored_bytes = weight_sizes(config.model)
+    parameters, stored_bytes = weight_sizes(config.model, config.revision)
     size = int(parameters * ROUNDED_BYTES["int4"])
     if obstacle := _obstacle(config, target, 8 * stored_bytes / parameters):
         if asked:

@@ -25,7 +25,7 @@ class Vocabulary:
 
     def encode(self, text: str) -> list[int]:
         """The tokenizer's own ids for `text` at the start of a document."""
-        return list(self.model_info.tokenizer.backend_tokenizer.encode(text, add_special_tokens=False).ids)
+        return self.model_info.encode(text)
 
     def canonical_tokens(self, text: str) -> list[int] | None:
         """The tokenizer's ids for `text` in the middle of a document, if they decode to exactly that text."""

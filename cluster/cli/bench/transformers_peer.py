@@ -3,10 +3,11 @@
 from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM
 
 from tandem.cluster.cli.bench.timing import Prompt, Timing, summarize
 from tandem.workers.checkpoint.hub import fetch
+from tandem.workers.checkpoint.model_info import ModelInfo
 
 DTYPES = ("bfloat16", "float16", "float32")
 TRIAL_TOKENS = 7
@@ -35,7 +36,7 @@ class Transformers:
         if threads:
             torch.set_num_threads(threads)
         self._folder, self._max_tokens = fetch(model), max_tokens
-        self._tokenizer = AutoTokenizer.from_pretrained(self._folder)
+        self._tokenizer = ModelInfo.load(model).tokenizer
         self.trials = {dtype: self._try(dtype) for dtype in DTYPES}
         best = max(self.trials, key=self.trials.__getitem__)
         if best != DTYPES[-1]:

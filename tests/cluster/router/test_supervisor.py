@@ -2,6 +2,7 @@ import asyncio
 import os
 import signal
 import time
+from pathlib import Path
 from unittest.mock import AsyncMock, Mock
 
 import grpc
@@ -14,6 +15,7 @@ from tandem.cluster.messages import State
 from tandem.cluster.router.dispatch import WorkerState, serving
 from tandem.cluster.router.supervisor import Supervisor
 from tests.cluster.router.test_scaling import CONFIG
+from tests.workers.checkpoint.gguf import files
 
 
 def test_workers_come_with_the_queue_and_one_that_goes_hands_its_streams_over(tiny_model):
@@ -83,3 +85,14 @@ def test_when_the_last_ready_worker_is_lost_the_draining_ones_are_pinged_before_
     supervisor.links, supervisor._remove = [lost, draining], Mock()
     asyncio.run(supervisor._supervise(lost))
     draining.ping.assert_called_once()
+
+
+def test_a_worker_that_finds_other_weights_at_the_models_path_is_refused(tiny_model, tiny_draft, tmp_path):
+    path = files.write(tmp_path / "model.gguf", *files.contents_of(Path(tiny_model)))
+    with Server("--model", path, "--engine", free_engine.NAME) as server:
+        [worker] = server.ready_workers(1)
+        files.write(path, *files.contents_of(Path(tiny_draft)))
+        os.kill(worker.pid, signal.SIGKILL)
+        [refused] = until(lambda: [each for each in server.status().workers if each.state == "refused"])
+        assert "its model's files differ" in refused.detail
+        assert not server.is_healthy()

@@ -4,10 +4,9 @@ from types import SimpleNamespace
 import pytest
 
 from tandem.cluster.messages import Identity, Overview, State, WorkerStats, WorkerView
-from tandem.cluster.server import startup
-from tandem.cluster.server.startup import await_workers, download
+from tandem.cluster.runtime import deployment
+from tandem.cluster.server.startup import agree_on_config, agree_on_weights, await_workers
 from tandem.cluster.settings import Settings
-from tandem.workers.checkpoint import base, hub
 from tandem.workers.errors import StartupError
 
 
@@ -31,13 +30,22 @@ def test_a_gateway_gives_up_only_on_a_deployment_of_its_own_in_which_nothing_loa
         come_up(created_here=True, other_pid=0)
 
 
-def test_an_architecture_that_cannot_run_is_refused_before_its_weights_are_downloaded(tmp_path, monkeypatch):
-    def locate(name, revision=None, *, weights=True):
-        assert not weights
-        return hub.Files(tmp_path, has_weights=False)
+@pytest.fixture
+def records(monkeypatch):
+    """Ray's key-value store and its nodes, for gateways that join one deployment."""
+    stored = {}
+    monkeypatch.setattr(deployment, "kv_get", lambda kind, namespace: stored.get(kind))
+    monkeypatch.setattr(deployment, "kv_put", lambda kind, value, **_: stored.setdefault(kind, value))
+    monkeypatch.setattr("ray.nodes", lambda: [{"Alive": True, "Resources": {"CPU": 4}}])
 
-    (tmp_path / "config.json").write_text('{"model_type": "bloom"}')
-    for module in (hub, startup, base):
-        monkeypatch.setattr(module, "locate", locate, raising=False)
-    with pytest.raises(StartupError, match=r"\(bloom\) is not supported"):
-        download(Settings(model="some/model"))
+
+def test_a_later_gateway_takes_the_commit_that_the_deployment_began_with(records):
+    for commit in ("a" * 40, "b" * 40):
+        config = agree_on_config(Settings(address="auto"), deployment.Deployment("default"), True, commit)
+        assert config.engine_config["revision"] == "a" * 40
+
+
+def test_a_later_gateway_with_other_weights_at_the_path_is_refused(records, tiny_model, tiny_draft):
+    assert agree_on_weights(tiny_model, deployment.Deployment("default"))
+    with pytest.raises(StartupError, match="is running with other weights"):
+        agree_on_weights(tiny_draft, deployment.Deployment("default"))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -64,7 +65,7 @@ class GgufCheckpoint:
         if ROPE_FACTORS in weights:
             self.config.rope_frequency_factors = weights.read(ROPE_FACTORS, self.config.head_dim // 2).tolist()
         if cost := weights.widening():
-            log.warning("%s", cost)
+            _warn_once(cost)
         return weights
 
     @contextmanager
@@ -78,6 +79,11 @@ class GgufCheckpoint:
             raise StartupError(f"{model} is not supported: {error}; see docs/gguf.md") from None
         except OSError as error:
             raise StartupError(f"{model} cannot be read: {error.strerror} ({quote(error.filename)})") from None
+
+
+@cache
+def _warn_once(message: str) -> None:
+    log.warning("%s", message)
 
 
 def _join(paths: list[Path], whole: bool) -> Header:

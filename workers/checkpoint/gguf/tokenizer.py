@@ -40,6 +40,7 @@ class StoredVocabulary(BaseModel):
     unknown_token_id: int | None = None
     add_bos_token: bool | None = None
     add_space_prefix: bool = True
+    normalizer_nfc: bool = Field(False, alias="normalizer.nfc")
 
     @classmethod
     def read(cls, metadata: dict[str, Any]) -> Self:
@@ -109,6 +110,8 @@ def _byte_level(vocabulary: StoredVocabulary, ids: dict[str, int]) -> Tokenizer:
     merges = [(left, right) for left, _, right in pairs if left in ids and right in ids and left + right in ids]
     splitting = PRE_TOKENIZERS[vocabulary.pre]
     backend = Tokenizer(models.BPE(ids, merges, ignore_merges=splitting.whole_words))
+    if vocabulary.normalizer_nfc:
+        backend.normalizer = normalizers.NFC()
     splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in splitting.patterns]
     to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     backend.pre_tokenizer = pre_tokenizers.Sequence([*splits, to_bytes])
