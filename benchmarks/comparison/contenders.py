@@ -6,7 +6,7 @@ import socket
 import subprocess
 import time
 import urllib.request
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, Self
@@ -26,12 +26,9 @@ class Tandem:
     """`tandem serve`, timed at its gRPC client. Outside its turns it is frozen, so that it slows no peer."""
 
     def __init__(self, threads: int, *flags: str) -> None:
-        start = time.perf_counter()
         self.server = Server("--threads", threads, "--heartbeat-timeout", 3600, "--step-timeout", 3600, *flags)
         self.server.__enter__()
         self.client = tandem.Client(self.server.grpc)
-        self.client.generate("Hello", max_tokens=1)
-        self.start_seconds = time.perf_counter() - start
         self.answer = timed(self.client)
         self.answer(WARM_UP)
         self._processes = self.server.processes()
@@ -67,13 +64,13 @@ class Tandem:
 class Llama:
     """llama-server, timed at a client of its streaming chat route. It uses no CPU when idle."""
 
-    def __init__(self, folder: Path, threads: int, flags: Sequence[str], slots: int = 1) -> None:
+    def __init__(self, folder: Path, threads: int, flags: str, slots: int = 1, context: int = 2048) -> None:
         with socket.socket() as probe:
             probe.bind(("127.0.0.1", 0))
             port = probe.getsockname()[1]
         self._base = f"http://127.0.0.1:{port}"
-        command = ["./llama-server", "--host", "127.0.0.1", "--port", port, "-t", threads, "-np", slots, *flags]
-        command += ["-c", max(2048, 512 * slots), "--cache-ram", 0]
+        command = ["./llama-server", "--host", "127.0.0.1", "--port", port, "-t", threads, "-np", slots]
+        command += ["-c", context, "--cache-ram", 0, *flags.split()]
         self._process = subprocess.Popen(
             list(map(str, command)), cwd=folder, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
         )
@@ -119,3 +116,25 @@ class Llama:
         with suppress(OSError), _HTTP.open(f"{self._base}/health"):
             return True
         return False
+
+
+class OpenVino:
+    """OpenVINO GenAI, in the environment `openvino` of the peers' folder. Linux gives all processes one clock."""
+
+    def __init__(self, folder: Path, threads: int, draft: str) -> None:
+        script = Path(__file__).with_name("openvino_peer.py")
+        command = [folder / "openvino/bin/python", "-I", script, "openvino-target", str(threads), draft]
+        self._process = subprocess.Popen(command, cwd=folder, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+        self(WARM_UP)
+
+    def __call__(self, prompt: Prompt) -> Timing:
+        timing = Timing(prompt.task)
+        print(json.dumps([prompt.input, prompt.options["max_tokens"]]), file=self._process.stdin, flush=True)
+        timing.pieces = list(map(tuple, json.loads(self._process.stdout.readline())))
+        return timing
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._process.communicate()

@@ -5,7 +5,7 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
-PEERS = {"-m ": "llama-server", "transformers": "transformers"}
+PEERS = {"-m ": "llama-server", "transformers": "transformers", "OpenVINO": "OpenVINO"}
 
 
 def plot_ratios(results: dict[str, Any], path: Path) -> None:
@@ -19,7 +19,7 @@ def plot_ratios(results: dict[str, Any], path: Path) -> None:
     if not rows:
         return
     names, ours, theirs = zip(*rows, strict=True)
-    figure = Figure(figsize=(8.5, 1.2 + 0.62 * len(rows)), layout="constrained")
+    figure = Figure(figsize=(8.5, 1.2 + 0.5 * len(rows)), layout="constrained")
     axes = figure.subplots()
     for shift, values, label, color in (
         (-0.2, ours, "Tandem", "tab:blue"),
@@ -32,5 +32,5 @@ def plot_ratios(results: dict[str, Any], path: Path) -> None:
     axes.set(xlabel="tokens a second", xmargin=0.1)
     axes.spines[["top", "right"]].set_visible(False)
     axes.legend(frameon=False)
-    figure.suptitle(f"SmolLM2-1.7B-Instruct, {results['threads']} threads of {results['chip']}")
+    figure.suptitle(f"{results['threads']} threads of {results['chip']}")
     figure.savefig(path, dpi=110)
