@@ -18,6 +18,8 @@ from benchmarks.gpu.reference import exact_logits_at, logits_at
 from benchmarks.gpu.timings import sampling_row
 from tandem.workers.engine import SpeculativeEngine
 from tandem.workers.models.base import Batch, Model, Span
+from tandem.workers.models.cuda.moe import DenseExperts
+from tandem.workers.models.ops import Routing
 from tandem.workers.processors.base import Tokens
 from tandem.workers.processors.chain import process
 from tandem.workers.protocol import Failed, Finished, Origin, Piece
@@ -80,6 +82,26 @@ class Logits:
 
     def _error(self, logits: Tensor) -> float:
         return ((logits - self._exact).norm(dim=1) / self._exact.norm(dim=1)).max().item()
+
+
+def check_experts(plan: Plan, device: torch.device) -> Check:
+    """One layer against its definition in float32. In a whole model, rounding sends some rows to other experts."""
+    torch.manual_seed(0)
+    size, rows, experts, top_k = plan.variant.hidden_size, sum(plan.chunks[0]), 6, 2
+    x = torch.randn(rows, size, device=device).to(plan.dtype)
+    shapes = (experts, size), (experts, 2 * size, size), (experts, size, size)
+    router, gate_up, down = ((torch.randn(shape, device=device) / size**0.5).to(plan.dtype) for shape in shapes)
+    layer = DenseExperts(router.float(), gate_up, down, Routing(top_k, renormalize=True))
+    ours = layer.mix(x, torch.zeros(rows, dtype=torch.int32, device=device)).float()
+
+    best = torch.nn.functional.linear(x.float(), router.float()).topk(top_k)
+    shares = torch.zeros(rows, experts, device=device).scatter(1, best.indices, best.values.softmax(1))
+    gates, ups = torch.einsum("rh,eih->rei", x.float(), gate_up.float()).chunk(2, 2)
+    exact = torch.einsum("rei,ehi->rh", shares[..., None] * torch.nn.functional.silu(gates) * ups, down.float())
+    error, most = ((ours - exact).norm(dim=1) / exact.norm(dim=1)).max().item(), 4 * torch.finfo(plan.dtype).eps
+    return Check(
+        "a mixture of experts", error <= most, f"the worst row is off by {error:.1e}, and may be by {most:.1e}"
+    )
 
 
 def check_sampler(engine: SpeculativeEngine, plan: Plan) -> Iterator[Check]:

@@ -7,7 +7,7 @@ import torch
 import transformers
 import triton
 
-from benchmarks.gpu.checks import Check, Logits, check_engine, check_processors, check_sampler
+from benchmarks.gpu.checks import Check, Logits, check_engine, check_experts, check_processors, check_sampler
 from benchmarks.gpu.plans import Plan
 from benchmarks.gpu.reference import HandedOver, generate_seconds, random_model
 from benchmarks.gpu.timings import GREEDY, SAMPLED, pass_seconds, sampler_seconds, step_seconds
@@ -34,6 +34,7 @@ def run(plan: Plan, device: torch.device) -> int:
     say(f"Random weights in {plan.dtype}; prompts of {plan.prompt_tokens} tokens.\n\nChecks")
     target, draft, theirs, checks = _build(plan, device)
     engine = _assemble(plan, target, draft)
+    checks.append(show(check_experts(plan, device)))
     checks += map(show, check_sampler(engine, plan))
     checks.append(show(check_processors(engine)))
     checks.append(show(check_engine(engine, plan)))

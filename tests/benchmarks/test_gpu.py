@@ -23,7 +23,7 @@ def test_the_toy_benchmark_passes_without_the_servers_or_the_cpu_paths_packages(
     command = [sys.executable, "-c", WITHOUT_THEM, "--toy"]
     done = subprocess.run(command, cwd=request.config.rootpath, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
-    assert "10 of 10 checks passed" in done.stdout
+    assert "11 of 11 checks passed" in done.stdout
     assert "ASSUMED acceptance" in done.stdout
 
 

@@ -102,7 +102,9 @@ def main(capability):
     odd = llama(896, 4864, 14, 2, 80, norms=True, window=1024, dtype=torch.float16)
     sizes = {"vocab_size": 1000, "hidden_size": 4096, "num_hidden_layers": 1, "head_dim": 128}
     mixture = build(AutoConfig.for_model("qwen3_moe", num_key_value_heads=8, **sizes), torch.bfloat16)
-    for model in (large, odd, mixture):
+    sizes |= {"intermediate_size": 14336, "num_attention_heads": 32, "num_key_value_heads": 8, "pad_token_id": 0}
+    unrotated = build(AutoConfig.for_model("smollm3", no_rope_layers=[0], **sizes), torch.bfloat16)
+    for model in (large, odd, mixture, unrotated):
         model.forward(batch_of((0, 1)))
     rowwise.gelu_mul(torch.empty(1, 2 * 6912, dtype=torch.bfloat16, device=META))
     sample(1, 4)
