@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import logging
 from collections.abc import Awaitable, Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NoReturn, TypeVar
 
 import grpc
@@ -14,12 +15,16 @@ from grpc_reflection.v1alpha import reflection
 
 from tandem.cluster import wire
 from tandem.cluster.answer import LARGE_ANSWER, Answer
+from tandem.cluster.api.bounded_reads import MessageReader
 from tandem.cluster.api.ports import Tls, cannot_listen, join_host
+from tandem.cluster.api.value_counts import check_proto_fields
+from tandem.cluster.gateway.body_budget import SMALL_BODY_BYTES, write_seconds
 from tandem.cluster.gateway.gateway import Gateway
 from tandem.cluster.gateway.stream import Stream, read_whole
 from tandem.protos import inference_pb2 as pb
 from tandem.workers import limits
 from tandem.workers.errors import InvalidRequest, RequestError, Unimplemented
+from tandem.workers.request import Request
 
 log = logging.getLogger(__name__)
 
@@ -29,6 +34,7 @@ Context = grpc.aio.ServicerContext
 OPTIONS = (
     ("grpc.so_reuseport", 0),  # else a second server shares a busy port with no error
     ("grpc.max_receive_message_length", limits.MAX_MESSAGE_BYTES),
+    ("grpc.http2.bdp_probe", 0),  # it would widen the window of a call that is not being read, from 64 KiB to megabytes
     ("grpc.max_send_message_length", -1),
     # Clients may ping as often as they like, with or without a call, and a client that has vanished is noticed.
     ("grpc.http2.min_ping_interval_without_data_ms", 500),
@@ -44,6 +50,7 @@ OPTIONS = (
     ("grpc.server_max_unrequested_time_in_server", 600),
 )
 LONGEST_DETAILS = 2000  # bytes: escaped, they still fit the 8 KiB of metadata that a client accepts
+_LARGE_MESSAGES = ThreadPoolExecutor(1, "large-messages")
 _HEALTH = health_pb2.HealthCheckResponse
 
 
@@ -52,8 +59,10 @@ class GrpcServer:
         self._gateway = gateway
         self._server = grpc.aio.server(options=OPTIONS)
         self._health = health.aio.HealthServicer()  # type: ignore[attr-defined]
-        unary, streaming = grpc.unary_unary_rpc_method_handler, grpc.unary_stream_rpc_method_handler
-        # Requests arrive as bytes: none is parsed before its key is checked, and a malformed one gets a reason.
+        self._reader = MessageReader()
+        # On the wire a stream of one message is a unary request, and this way the handler does the reading.
+        unary, streaming = grpc.stream_unary_rpc_method_handler, grpc.stream_stream_rpc_method_handler
+        # Requests arrive as bytes: none is read before its key is checked, and a malformed one gets a reason.
         methods: dict[str, Any] = {
             "Generate": unary(self._handler(self._generate)),
             "GenerateStream": streaming(self._handler(self._generate_stream)),
@@ -92,16 +101,21 @@ class GrpcServer:
             await self._health.set(service, _HEALTH.SERVING if self._gateway.ready else _HEALTH.NOT_SERVING)
 
     def _handler(self, method: Callable[[bytes, Context], Awaitable[Message | None]]) -> Callable[..., Any]:
-        async def call(data: bytes, context: Context) -> bytes | None:
+        async def call(_: object, context: Context) -> bytes | None:
             try:
                 keys = (str(value) for name, value in context.invocation_metadata() or () if name == "authorization")
                 self._gateway.authorize(next(keys, None))
-                response = await method(data, context)
+                with self._gateway.bodies.hold() as held:
+                    with self._gateway.counting_refusals():
+                        data = await self._reader.read(context.read, held)
+                    response = await method(data, context)
                 return None if response is None else response.SerializeToString()
             except RequestError as error:
                 code, details = error.code, str(error)
             except (grpc.aio.BaseError, asyncio.InvalidStateError):  # a write to a client that has just left
                 return None
+            except TimeoutError:
+                code, details = "DEADLINE_EXCEEDED", f"the client read nothing for {limits.MAX_UNREAD_SECONDS} s"
             except Exception as error:
                 log.exception("a gRPC call failed")
                 code, details = "INTERNAL", f"the server failed with {type(error).__name__}: see its log"
@@ -117,18 +131,16 @@ class GrpcServer:
     async def _generate_stream(self, data: bytes, context: Context) -> None:
         with _closing(await self._open(data), context) as stream:
             async for part in stream:
-                await context.write((await _as_proto(part)).SerializeToString())
+                writing = context.write((await _as_proto(part)).SerializeToString())
+                await (asyncio.wait_for(writing, seconds) if (seconds := write_seconds(len(data))) else writing)
 
     async def _open(self, data: bytes) -> Stream:
         with self._gateway.counting_refusals():
-            request = wire.request_from_proto(_parse(pb.GenerateRequest, data))
+            request = await _read(pb.GenerateRequest, data)
         return await self._gateway.open(request)
 
     async def _tokenize(self, data: bytes, context: Context) -> Message:
-        message = _parse(pb.TokenizeRequest, data)
-        if message.HasField("prompt") == bool(message.messages):
-            raise InvalidRequest(f"set exactly one of prompt, messages (got {'both' if message.messages else 'none'})")
-        return pb.TokenizeResponse(token_ids=await self._gateway.tokenize(wire.request_from_proto(message)))
+        return pb.TokenizeResponse(token_ids=await self._gateway.tokenize(await _read(pb.TokenizeRequest, data)))
 
     async def _list_processors(self, data: bytes, context: Context) -> Message:
         return self._gateway.processors()
@@ -151,6 +163,22 @@ def _closing(stream: Stream, context: Context) -> Iterator[Stream]:
         # A client cancels at its own deadline, and the server's copy of it is later by the network delay.
         left = context.time_remaining()
         stream.close("DEADLINE_EXCEEDED" if left is not None and left < 0.1 else "CANCELLED")
+
+
+async def _read(kind: type[pb.GenerateRequest | pb.TokenizeRequest], data: bytes) -> Request:
+    """Large messages are parsed off the event loop, and one at a time."""
+
+    def parse() -> Request:
+        if len(data) > limits.MAX_BODY_VALUES:
+            check_proto_fields(data, kind)
+        message: Any = _parse(kind, data)
+        if kind is pb.TokenizeRequest and message.HasField("prompt") == bool(message.messages):
+            raise InvalidRequest(f"set exactly one of prompt, messages (got {'both' if message.messages else 'none'})")
+        return wire.request_from_proto(message)
+
+    if len(data) <= SMALL_BODY_BYTES:
+        return parse()
+    return await asyncio.get_running_loop().run_in_executor(_LARGE_MESSAGES, parse)
 
 
 def _parse(kind: type[M], data: bytes) -> M:

@@ -11,6 +11,7 @@ from fastapi.responses import PlainTextResponse
 from prometheus_client.exposition import CONTENT_TYPE_PLAIN_0_0_4
 
 import tandem
+from tandem.cluster.api.bounded_reads import BoundedBodies
 from tandem.cluster.api.openai import routes as openai_api
 from tandem.cluster.api.ports import BACKLOG
 from tandem.cluster.gateway.gateway import Gateway
@@ -38,6 +39,7 @@ def make_app(gateway: Gateway) -> FastAPI:
         """Prometheus metrics."""
         return Response(await gateway.metrics(), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
+    app.add_middleware(BoundedBodies, budget=gateway.bodies)
     app.include_router(openai_api.routes(gateway))
     openai_api.install(app, gateway)
     return app

@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, TypeVar
 
 import tandem
 from tandem.cluster.engine_class import EngineCapabilities
+from tandem.cluster.gateway.body_budget import BodyBudget
 from tandem.cluster.gateway.metrics import Metrics
 from tandem.cluster.gateway.stream import Stream
 from tandem.cluster.messages import State, WorkerView
@@ -33,6 +34,7 @@ T = TypeVar("T")
 
 # A request with more text than this, or with constraints to compile, gets separate threads, so it delays no plain one.
 LIGHT_CHARS = 8192
+LONG_CHARS = 2**18  # and one with more than this, which takes seconds, delays only others like it
 
 
 class Gateway:
@@ -42,6 +44,7 @@ class Gateway:
         self.settings = settings
         self.model = settings.model
         self.changed = asyncio.Event()  # set when `ready` may have changed
+        self.bodies = BodyBudget()
         self._metrics = Metrics()
         key = settings.read_api_key()
         self._key_digest = key and hashlib.sha256(key.encode()).digest()
@@ -49,9 +52,11 @@ class Gateway:
         self._draining = False
         self._refusing = False
         self._streams: set[Stream] = set()
+        self._parked: dict[Stream, None] = {}  # oldest first
         self._arriving = 0  # requests that an API has received and the router has not yet admitted
         self._light_executor = ThreadPoolExecutor(2, "preprocessor")
         self._heavy_executor = ThreadPoolExecutor(2, "heavy-preprocessor")
+        self._long_executor = ThreadPoolExecutor(1, "long-preprocessor")
 
     def begin(self, preprocessor: Preprocessor, capabilities: EngineCapabilities, link: RouterLink) -> None:
         self._parts = preprocessor, capabilities, link
@@ -91,7 +96,15 @@ class Gateway:
             except RequestError as error:
                 self.count_refusal(error, request.request_id)
                 raise
-            stream = Stream(job, link, self._metrics, self._closed, can_resume=capabilities.can_resume, arrived=arrived)
+            stream = Stream(
+                job,
+                link,
+                self._metrics,
+                self._closed,
+                can_resume=capabilities.can_resume,
+                arrived=arrived,
+                parked=self._parked,
+            )
             self._streams.add(stream)
             try:
                 await stream.start()
@@ -185,7 +198,7 @@ class Gateway:
     async def _in_executor(self, work: Callable[[Request], T], request: Request) -> T:
         size = len(request.prompt or "") + len(request.prediction) + sum(len(m.content) for m in request.messages)
         heavy = size > LIGHT_CHARS or request.processors or request.bad_words or request.constraint
-        executor = self._heavy_executor if heavy else self._light_executor
+        executor = self._long_executor if size > LONG_CHARS else self._heavy_executor if heavy else self._light_executor
         return await asyncio.get_running_loop().run_in_executor(executor, work, request)
 
     def _closed(self, stream: Stream) -> None:

@@ -12,7 +12,7 @@ from tandem.cluster.gateway.failover import Failover
 from tandem.cluster.gateway.metrics import Metrics
 from tandem.cluster.messages import Cause, OutputBatch
 from tandem.workers import limits
-from tandem.workers.errors import DeadlineExceeded, InvalidRequest, RequestError
+from tandem.workers.errors import DeadlineExceeded, InvalidRequest, Overloaded, RequestError
 from tandem.workers.protocol import Failed, Job, Output, Piece
 
 if TYPE_CHECKING:
@@ -35,7 +35,10 @@ class Stream:
         *,
         can_resume: bool = True,
         arrived: float | None = None,
+        parked: "dict[Stream, None] | None" = None,
     ) -> None:
+        """`parked` is the gateway's: its streams that wait only for their clients, oldest first."""
+        self._parked = {} if parked is None else parked
         self.job = job
         self.request_id = job.request.request_id
         self.progress = JobProgress(job)
@@ -129,7 +132,7 @@ class Stream:
             self._cancel_attempt()
             self._metrics.parked += 1
         if self._unread and (behind or not self._attempt_id) and not self._expiry:
-            self._expiry = asyncio.get_running_loop().call_later(limits.MAX_UNREAD_SECONDS, self._expire)
+            self._park()
 
     def recover(self, cause: Cause, detail: str) -> None:
         """The current attempt is lost: resubmit the request, or end it."""
@@ -141,14 +144,23 @@ class Stream:
                 self._count_migration(cause)
             self._submit()
 
-    def _expire(self) -> None:
-        self._error = DeadlineExceeded(f"the client read nothing of its answer for {limits.MAX_UNREAD_SECONDS} s")
+    def _park(self) -> None:
+        late = DeadlineExceeded(f"the client read nothing of its answer for {limits.MAX_UNREAD_SECONDS} s")
+        self._expiry = asyncio.get_running_loop().call_later(limits.MAX_UNREAD_SECONDS, self._expire, late)
+        self._parked[self] = None
+        if len(self._parked) > (most := limits.MAX_PARKED_STREAMS):
+            reason = f"at most {most} answers may wait unread, and this one had waited longest"
+            next(iter(self._parked))._expire(Overloaded(reason))
+
+    def _expire(self, error: RequestError) -> None:
+        self._error = error
         self.close()
 
     def _stop_expiry(self) -> None:
         if self._expiry:
             self._expiry.cancel()
             self._expiry = None
+            del self._parked[self]
 
     def _record(self, pieces: list[Piece], worker_id: str) -> None:
         if self._worker_id not in ("", worker_id):

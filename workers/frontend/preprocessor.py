@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from tandem.workers.checkpoint.model_info import ModelInfo
 from tandem.workers.config import EngineConfig
 from tandem.workers.errors import InvalidRequest, StartupError, quote
+from tandem.workers.frontend.long_text import encode_in_parts, encode_start
 from tandem.workers.processors.builder import ChainBuilder
 from tandem.workers.processors.registry import Registry
 from tandem.workers.protocol import Job
@@ -51,7 +52,7 @@ class Preprocessor:
         request = request.model_copy(update={**defaults, "request_id": request.request_id or job_id})
         self.chains.check(request)
         # No answer is longer than the context, so neither is the useful part of a prediction.
-        prediction = self._ids(request.prediction[: self.max_context * self._longest_token])[: 2 * self.max_context]
+        prediction = encode_start(request.prediction, self._ids, 2 * self.max_context)
         # A tokenizer may have more tokens than the model.
         prediction = tuple(token for token in prediction if token < self.model_info.vocab_size)
         return Job(job_id, request, prompt, min(request.max_tokens or room, room), prediction)
@@ -81,9 +82,10 @@ class Preprocessor:
                 f"{request.given(*INPUTS)[0]}: must be under {self.max_context} tokens, the context "
                 f"(got {len(text)} characters, which cannot be)"
             )
+        ids = encode_in_parts(text, self._ids, request.given(*INPUTS)[0])
         if request.prompt is None:
-            return self._ids(text)  # the template writes whatever start token the model needs
-        ids, start = self._ids(text), self.model_info.tokenizer.bos_token_id
+            return ids  # the template writes whatever start token the model needs
+        start = self.model_info.tokenizer.bos_token_id
         adds_bos = start is not None and self._ids("a", special=True)[:1] == (start,)
         return (start, *ids) if adds_bos and ids[:1] != (start,) else ids
 

@@ -6,6 +6,7 @@ from typing import Any
 
 from fastapi.responses import JSONResponse
 
+from tandem.cluster.gateway.body_budget import ReadTimeout
 from tandem.workers.errors import InvalidRequest, RequestError
 
 
@@ -25,6 +26,7 @@ _CLIENT = "invalid_request_error"
 # Status, type and code. SDKs retry 429 and 5xx, so a field that the engine lacks is 400, not 501.
 _BY_CLASS: dict[type[RequestError], tuple[int, str, str]] = {
     UnknownModel: (404, _CLIENT, "model_not_found"),
+    ReadTimeout: (408, _CLIENT, "request_timeout"),
     TooLarge: (413, _CLIENT, "request_too_large"),
     NotJson: (415, _CLIENT, "unsupported_media_type"),
 }
@@ -37,7 +39,12 @@ _BY_CODE = {
     "UNAVAILABLE": (503, "server_error", "unavailable"),
     "DEADLINE_EXCEEDED": (504, "server_error", "timeout"),
 }
-_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}, 503: {"Retry-After": "1"}}
+_HEADERS = {
+    408: {"Connection": "close"},
+    401: {"WWW-Authenticate": "Bearer"},
+    429: {"Retry-After": "1"},
+    503: {"Retry-After": "1"},
+}
 _FIELD = re.compile(r"([a-z_]+)((?:\.[\w-]+)*): ")
 
 

@@ -20,6 +20,7 @@ from tandem.cluster.api.openai.errors import UnknownModel, describe, error_body,
 from tandem.cluster.api.openai.prompts import chat_request
 from tandem.cluster.api.openai.replies import ChatReply, CompletionReply, Reply
 from tandem.cluster.api.openai.transport import EventStream, event, large_json, read_body, while_connected
+from tandem.cluster.gateway.body_budget import SMALL_BODY_BYTES
 from tandem.cluster.gateway.gateway import Gateway
 from tandem.cluster.gateway.stream import Stream, read_whole
 from tandem.cluster.request_builder import build_request
@@ -28,6 +29,7 @@ from tandem.workers.request import Request
 
 # A grammar for tools can take seconds to compile. On threads of its own, it delays no other request.
 _TOOL_THREADS = ThreadPoolExecutor(2, "tools")
+_LARGE_BODIES = ThreadPoolExecutor(1, "large-bodies")  # one at a time, which bounds the memory that parsing takes
 _declare_key = HTTPBearer(auto_error=False)  # for the OpenAPI document; the gateway does the checking
 
 
@@ -115,7 +117,8 @@ async def _complete(gateway: Gateway, http: fastapi.Request, kind: type[Body]) -
         with ExitStack() as arrival:
             with gateway.counting_refusals():
                 arrival.enter_context(gateway.arrival())
-                body = await asyncio.to_thread(kind.read, data)
+                large = _LARGE_BODIES if len(data) > SMALL_BODY_BYTES else None
+                body = await asyncio.get_running_loop().run_in_executor(large, kind.read, data)
                 names.update(_client_names(body))
                 _check_model(gateway, body.model)
                 threads = _TOOL_THREADS if isinstance(body, ChatBody) and body.tools else None

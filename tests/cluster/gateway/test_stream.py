@@ -22,11 +22,11 @@ from tandem.workers.request import Request
 
 
 class FakeRouter:
-    def __init__(self, max_tokens, can_resume=True, **fields):
+    def __init__(self, max_tokens, can_resume=True, parked=None, **fields):
         self.engine, self.attempts = FreeEngine(), []
         self.engine.setup(EngineConfig())
         job = Job("job", Request(prompt_token_ids=[5], **fields), (5,), max_tokens)
-        self.stream = Stream(job, self, Metrics(), lambda _: None, can_resume=can_resume)
+        self.stream = Stream(job, self, Metrics(), lambda _: None, can_resume=can_resume, parked=parked)
 
     async def start(self):
         self.stream.admit()
@@ -181,3 +181,23 @@ def test_a_whole_answer_is_refused_only_once_it_has_outgrown_its_limit(monkeypat
     for tokens, fields in [(11, {}), (6, {"n": 2}), (6, {"logprobs": 1})]:
         with pytest.raises(InvalidRequest, match=r"at most 10 .* as a stream"):
             asyncio.run(whole(tokens, **fields))
+
+
+def test_past_the_count_of_parked_streams_the_oldest_ends(monkeypatch):
+    monkeypatch.setattr(streams, "MAX_UNREAD", 10)
+    monkeypatch.setattr(limits, "MAX_PARKED_STREAMS", 2)
+
+    async def scenario():
+        parked, started = {}, []
+        for index in range(4):
+            router = FakeRouter(1000, parked=parked)
+            started.append(await router.start())
+            router.step(9)
+            if index == 1:
+                await anext(started[0])  # so it is parked no longer
+        assert [stream.code for stream in started] == ["", "RESOURCE_EXHAUSTED", "", ""]
+        assert list(parked) == started[2:]
+        with pytest.raises(RequestError, match="at most 2 answers"):
+            await anext(started[1])
+
+    asyncio.run(scenario())

@@ -1,0 +1,128 @@
+"""Uploads that stall, against both real ports of a gateway that has no workers."""
+
+import asyncio
+import contextlib
+import json
+
+import grpc
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tandem.cluster import wire
+from tandem.cluster.api import bounded_reads
+from tandem.cluster.api.grpc_server import GrpcServer
+from tandem.cluster.api.http_server import HttpServer
+from tandem.cluster.api.ports import listen
+from tandem.cluster.api.value_counts import JsonCounter, check_proto_fields
+from tandem.cluster.gateway.gateway import Gateway
+from tandem.cluster.settings import Settings
+from tandem.protos import inference_pb2 as pb
+from tandem.workers import limits
+from tandem.workers.errors import InvalidRequest
+
+MIB = 2**20
+
+
+class Ports:
+    async def upload(self, body, missing=0):
+        """The HTTP status and the message."""
+        reader, writer = await asyncio.open_connection("127.0.0.1", self.http_port)
+        head = f"POST /v1/completions HTTP/1.1\r\nHost: x\r\nContent-Length: {len(body) + missing}\r\n"
+        with contextlib.closing(writer):
+            writer.write(f"{head}Content-Type: application/json\r\n\r\n".encode() + body)
+            head, _, answer = (await reader.readuntil(b"}}")).partition(b"\r\n\r\n")
+        return int(head.split()[1]), json.loads(answer)["error"]["message"]
+
+    async def call(self, message=None):
+        """The gRPC status and the message. Without `message`, the call never sends one."""
+        call = self.channel.stream_unary(f"/{wire.SERVICE}/Generate")()
+        if message is not None:
+            await call.write(message)
+        return (await call.code()).name, await call.details()
+
+    async def holding(self, size):
+        while self.gateway.bodies.used != size:
+            await asyncio.sleep(0.01)
+
+
+def with_ports(scenario):
+    async def run():
+        ports, listener = Ports(), listen("127.0.0.1", 0, "")
+        ports.gateway, ports.http_port = Gateway(Settings(port=0)), listener.getsockname()[1]
+        servers = GrpcServer(ports.gateway, None), HttpServer(ports.gateway, listener)
+        await servers[0].start()
+        options = [("grpc.enable_http_proxy", 0)]
+        try:
+            async with grpc.aio.insecure_channel(f"127.0.0.1:{servers[0].port}", options) as ports.channel:
+                await scenario(ports)
+                await ports.holding(0)
+        finally:
+            await asyncio.gather(*(server.stop(1) for server in servers))
+
+    asyncio.run(asyncio.wait_for(run(), 60))
+
+
+def test_a_request_that_stalls_is_timed_out_on_both_ports(monkeypatch):
+    monkeypatch.setattr(limits, "MAX_READ_SECONDS", 0.3)
+
+    async def scenario(ports):
+        message = "the request must arrive whole within 0.3 s"
+        assert await ports.upload(b"{", missing=1) == (408, message)
+        assert await ports.call() == ("DEADLINE_EXCEEDED", message)
+
+    with_ports(scenario)
+
+
+def test_stalled_uploads_on_both_ports_share_one_total_and_small_requests_still_pass(monkeypatch):
+    monkeypatch.setattr(limits, "MAX_HELD_BODY_BYTES", 24 * MIB)  # 18 for large bodies
+    small, large = (pb.GenerateRequest(prompt="a" * size).SerializeToString() for size in (1, MIB))
+
+    async def scenario(ports):
+        stalled = [asyncio.create_task(one) for one in (ports.call(), ports.upload(b" " * 2 * MIB, missing=1))]
+        await ports.holding(18 * MIB)
+        status, message = await ports.upload(b" " * MIB, missing=1)
+        assert (status, f"at most {18 * MIB} bytes" in message) == (429, True)
+        refused = await asyncio.gather(ports.call(large), *(ports.call() for _ in range(20)))
+        assert {code for code, _ in refused} == {"RESOURCE_EXHAUSTED"}
+        monkeypatch.setattr(bounded_reads, "GRACE_SECONDS", 30)  # however busy this machine is
+        assert "still starting" in (await ports.call(small))[1]
+        assert "still starting" in (await ports.upload(b'{"prompt": "a"}'))[1]
+        for task in stalled:
+            task.cancel()
+        await ports.channel.close()
+
+    with_ports(scenario)
+
+
+def test_a_body_of_millions_of_tiny_values_is_refused_before_it_is_parsed():
+    async def scenario(ports):
+        status, message = await ports.upload(b'{"x": [' + b"{}," * 2**20 + b"{}]}")
+        assert (status, str(limits.MAX_BODY_VALUES) in message) == (400, True)
+        code, message = await ports.call(pb.GenerateRequest(messages=[{}]).SerializeToString() * (2**20 + 1))
+        assert (code, str(limits.MAX_BODY_VALUES) in message) == ("INVALID_ARGUMENT", True)
+
+    with_ports(scenario)
+
+
+@given(st.lists(st.text('\\",[{a', max_size=6), min_size=1), st.integers(1, 5))
+def test_punctuation_in_strings_is_not_counted_wherever_the_chunks_end(texts, size):
+    body, counter = json.dumps(texts).encode(), JsonCounter()
+    for start in range(0, len(body), size):
+        counter.feed(body[start : start + size])
+    assert counter.values == len(texts)
+
+
+def test_fields_are_counted_within_messages_and_not_within_strings_or_packed_lists(monkeypatch):
+    fields = {"messages": [{"role": "a", "content": "\n\0" * 99}], "prompt_token_ids": [300] * 99}
+    data = pb.GenerateRequest(**fields, temperature=1, seed=-1).SerializeToString()
+    monkeypatch.setattr(limits, "MAX_BODY_VALUES", 6)
+    check_proto_fields(data, pb.GenerateRequest)
+    monkeypatch.setattr(limits, "MAX_BODY_VALUES", 5)
+    with pytest.raises(InvalidRequest, match="at most 5 fields"):
+        check_proto_fields(data, pb.GenerateRequest)
+
+
+@given(st.binary(max_size=64))
+def test_counting_leaves_a_malformed_message_to_the_parser(data):
+    assert check_proto_fields(data, pb.GenerateRequest) is None
