@@ -8,7 +8,7 @@ install: .venv/.installed
 
 .venv/.installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	torch=$$($(BIN)/python scripts/pick_torch.py) && $(BIN)/pip install $$torch
+	torch=$$($(BIN)/python scripts/pick_torch.py) && $(BIN)/pip install --no-deps $$torch
 	$(BIN)/pip install -c constraints.txt -e '.[dev]' -e examples/plugin
 	touch $@
 

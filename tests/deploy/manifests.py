@@ -11,7 +11,7 @@ import yaml
 from tests.deploy.tools import CHECKOUT, run, tool
 
 OVERLAYS = ["cpu", "gpu"]
-COMPONENTS = ("tls", "pod-cache")
+COMPONENTS = ("tls", "shared-cache")
 
 
 @functools.cache

@@ -137,6 +137,18 @@ def test_pods_reach_dns_the_hub_and_the_api_server_as_their_role_needs(objects):
         assert not allows(objects, pod, "egress", "169.254.0.1", 80)
 
 
-def test_without_shared_storage_no_pod_asks_for_the_claim():
-    objects = render("cpu", COMPONENTS)
+@pytest.mark.parametrize(
+    "edits", [(), (("kustomization.yaml", "# - ../../components/shared", "- ../../components/pod"),)]
+)
+def test_the_default_needs_no_storage_class(edits):
+    objects = render("cpu", edits=edits)
     assert not of_kind(objects, "PersistentVolumeClaim") and "claimName" not in str(objects)
+
+
+def test_with_the_shared_cache_gateways_and_workers_mount_one_claim():
+    objects = render("cpu", COMPONENTS)
+    shared = {
+        "name": "models",
+        "persistentVolumeClaim": {"claimName": the(objects, "PersistentVolumeClaim")["metadata"]["name"]},
+    }
+    assert all(shared in pods(objects)[role]["spec"]["volumes"] for role in ("gateway", "worker"))

@@ -1,4 +1,5 @@
 import json
+import os
 import subprocess
 
 import pytest
@@ -91,3 +92,14 @@ def test_the_installer_refuses_an_old_python_by_name(tmp_path):
     done = subprocess.run([CHECKOUT / "deploy/install", tmp_path / "venv"], env=env, capture_output=True, text=True)
     assert done.returncode == 1 and "false is not Python 3.11 or newer" in done.stderr
     assert not (tmp_path / "venv").exists()
+
+
+def test_only_torch_comes_from_pytorchs_index(tmp_path):
+    (tmp_path / "bin").mkdir()
+    for name, script in (("pip", f'echo "$@" >> {tmp_path}/calls'), ("python", "")):
+        (tmp_path / "bin" / name).write_text(f"#!/bin/sh\n{script}\n")
+        (tmp_path / "bin" / name).chmod(0o755)
+    env = os.environ | {"TORCH_INDEX_URL": "https://wheels.example/cpu"}
+    subprocess.run([CHECKOUT / "deploy/install", tmp_path], env=env, check=True)
+    [call] = [line for line in (tmp_path / "calls").read_text().splitlines() if "wheels.example" in line]
+    assert call.startswith("install --no-deps --index-url https://wheels.example/cpu torch==") and call.count(" ") == 4

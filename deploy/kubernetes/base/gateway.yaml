@@ -107,8 +107,7 @@ spec:
       volumes:
         - name: settings
           configMap: {name: tandem-settings}
-        - name: models
-          persistentVolumeClaim: {claimName: tandem-models}
+        - {name: models, emptyDir: {}}
         - {name: tmp, emptyDir: {}}
         - name: shared-memory
           emptyDir: {medium: Memory, sizeLimit: 1Gi}

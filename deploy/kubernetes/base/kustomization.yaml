@@ -7,7 +7,6 @@ resources:
   - raycluster.yaml
   - gateway.yaml
   - service.yaml
-  - model-cache.yaml
   - disruption-budgets.yaml
   - network-policies.yaml
 

@@ -126,5 +126,4 @@ spec:
                 failureThreshold: 90
           volumes:
             - {name: tmp, emptyDir: {}}
-            - name: models
-              persistentVolumeClaim: {claimName: tandem-models}
+            - {name: models, emptyDir: {}}

@@ -8,7 +8,7 @@ resources:
 
 components:
   # - ../../components/tls
-  # - ../../components/pod-cache
+  # - ../../components/shared-cache
 
 # Built from deploy/Dockerfile, with your plugins in it.
 images:
