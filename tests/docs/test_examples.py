@@ -1,5 +1,6 @@
 """The example engine behind a server that asks for a key, and the Node client."""
 
+import runpy
 import shutil
 import subprocess
 
@@ -8,7 +9,10 @@ import pytest
 import requests
 
 import tandem
-from benchmarks.support.server import ROOT, until
+from benchmarks.support.server import ROOT
+from tandem.workers.config import EngineConfig
+from tandem.workers.protocol import Job
+from tandem.workers.request import Request
 from tests.servers import KEY, user
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")  # the SDK, of /v1/completions
@@ -33,11 +37,18 @@ def test_the_example_engine_streams_the_greedy_answers_of_tandems_own(keyed, cli
         assert (answer.text, answer.token_ids, answer.finish_reason) == (expected.text, expected.token_ids, reason)
 
 
-def test_the_example_engine_samples_and_drops_a_cancelled_job(keyed):
+def test_the_example_engine_samples(keyed):
     assert len({keyed.generate("Once", temperature=50, max_tokens=4).text for _ in range(2)}) == 2
-    with keyed.stream("1, 2, 3,", temperature=0) as stream:
-        next(stream)
-    until(lambda: not keyed.status().workers[0].running_requests, seconds=30)
+
+
+def test_the_example_engine_drops_a_cancelled_job(tiny_model):
+    engine = runpy.run_path(ROOT / "examples/engine/transformers_engine.py")["TransformersEngine"]()
+    engine.setup(EngineConfig(model=tiny_model))
+    for name in ("kept", "cancelled"):
+        engine.add(Job(name, Request(prompt_token_ids=[5], temperature=0), (5,), 9))
+    assert [output.job_id for output in engine.step()] == ["kept", "cancelled"]
+    engine.abort("cancelled")
+    assert [output.job_id for output in engine.step()] == ["kept"]
 
 
 def test_a_field_that_the_engine_does_not_honour_is_refused_through_both_apis(engine_server, keyed):
