@@ -28,7 +28,7 @@ POOL_SHARE = {"cpu": 0.5, "cuda": 0.9}
 STEP_TOKENS = {"cpu": 256, "cuda": 1024}
 SAMPLER_COPIES = 7  # of the logits being sampled, that the verifier holds at once
 STATE_SHARE = 0.5  # of the pool's memory, that recurrent states may take
-MOST_SLOTS_PER_SEQUENCE = 8  # a sequence's own state, and checkpoints for it and for those that came before
+MOST_SLOTS_PER_SEQUENCE = 8  # a sequence's own state, and snapshots for it and for those that came before
 CONTEXT_STEP = 256  # a context that is shrunk to fit is a multiple of this
 RECOVERY_STEPS = 500  # without running out of memory, after which steps may double again
 

@@ -10,23 +10,26 @@ from typing import TYPE_CHECKING, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from tandem.workers.limits import MAX_DRAFT_TOKENS
 from tandem.workers.protocol import BLOCK_SIZE as BLOCK_SIZE
 
 if TYPE_CHECKING:
     import torch
+
+PENDING_ROWS = 1 + MAX_DRAFT_TOKENS  # that may follow a saved recurrent state: the last token, and its draft
 
 
 @dataclass(frozen=True, slots=True)
 class StatePlan:
     """Where a span's recurrent state comes from and goes. A state at position p has taken in p tokens.
 
-    A state cannot be rolled back, so it is saved only at positions whose tokens are committed. The last slot in `saves`
-    also keeps the layers' inputs for the rows after its position, at most MAX_DRAFT_TOKENS of them. The next span may
-    start at any of those rows: the recurrence alone is then run again over the ones before it.
+    A state cannot be rolled back, so it is saved before the rows that may be. The last slot in `saves` also keeps the
+    layers' inputs for the rows after its position, at most PENDING_ROWS of them. The next span may start at any of
+    those rows: the recurrence alone is then run again over the ones before it.
     """
 
     position: int = 0
-    source: int = 0  # the slot with the state at `position`; not read at position 0
+    source: int | None = None  # the slot with the state at `position`; None at the start of a sequence
     saves: Sequence[tuple[int, int]] = ()  # (position, slot), by position
 
 

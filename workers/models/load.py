@@ -12,7 +12,7 @@ from tandem.workers.models.architectures import architecture_of
 from tandem.workers.models.base import Model
 from tandem.workers.models.cuda.load import load_on_gpu, wants_gpu
 from tandem.workers.models.machine import free_ram, usable_cores
-from tandem.workers.models.support import check_config, refusal
+from tandem.workers.models.support import check_config
 
 ROUNDED_BYTES = {"int8": 1.04, "int4": 0.6, "draft": 0.75}  # of one weight, with its share of a scale
 
@@ -49,10 +49,9 @@ def check_model(name: str, revision: str | None = None) -> None:
     model_config = open_checkpoint(name, revision, weights=False).config
     check_config(name, model_config)
     if not architecture_of(model_config):
-        from tandem.workers.models.transformers_support import unsupported_class
+        from tandem.workers.models.transformers_support import build_without_weights
 
-        if reason := unsupported_class(model_config):
-            raise refusal(name, model_config, reason)
+        build_without_weights(name, model_config)
 
 
 def _check_memory(name: str, needed: int) -> None:

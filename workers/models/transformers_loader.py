@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
+from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, dot_natural_key, rename_source_key
 from transformers.pytorch_utils import Conv1D
@@ -22,8 +22,8 @@ from transformers.pytorch_utils import Conv1D
 from tandem.workers.checkpoint.base import StoredWeights
 from tandem.workers.checkpoint.quantized import Quantized, Weight
 from tandem.workers.errors import StartupError, one_line, quote
-from tandem.workers.models.support import refusal
 from tandem.workers.models.transformers_llama4 import adapt_llama4
+from tandem.workers.models.transformers_support import build_without_weights
 
 log = logging.getLogger(__name__)
 
@@ -91,17 +91,7 @@ def widen(module: PreTrainedModel, device: torch.device) -> PreTrainedModel:
 
 def _build(name: str, config: PreTrainedConfig, dtype: torch.dtype) -> PreTrainedModel:
     """Only what a checkpoint need not hold has values, such as rotary frequencies and Gemma's embedding scale."""
-    try:
-        with torch.device("meta"):
-            module = AutoModelForCausalLM.from_config(
-                copy.deepcopy(config),
-                dtype=dtype,
-                trust_remote_code=False,
-                attn_implementation="eager",
-                experts_implementation="eager",
-            )
-    except Exception as error:  # transformers has no one type for a model that it cannot build
-        raise refusal(name, config, f"transformers cannot load it as a causal model ({one_line(error)})") from None
+    module = build_without_weights(name, config, dtype)
     if config.model_type == "llama4_text":
         adapt_llama4(module)
     stored = module.state_dict()

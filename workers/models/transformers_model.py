@@ -4,14 +4,15 @@ The batch goes in as one packed row without a mask or a cache. The model's atten
 values to a backend that owns the paged KV cache, and its recurrent layers hand their inputs to `StateSlots`.
 """
 
-from collections.abc import Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Protocol
 
 import torch
 from transformers import PreTrainedModel
+from transformers.utils import logging
 
 from tandem.workers.checkpoint.model_info import expert_share_of
 from tandem.workers.errors import one_line
@@ -98,7 +99,8 @@ class TransformersModel:
         limit = self._module.config.get_text_config().vocab_size
         tokens = [(7 + 31 * index) % limit for index in range(min(PROBE_TOKENS, self.max_context))]
         whole = Batch.pack([Span(tokens, 0, [0], len(tokens))])
-        expected = self._call(whole)
+        with _without_warnings():  # that the class's own recurrence is slow, which runs only here
+            expected = self._call(whole)
         self.vocab_size = expected.shape[1]
         if not expected.isfinite().all():
             raise ValueError("its logits are not finite, or it reads a linear layer's weight in a way of its own")
@@ -134,3 +136,13 @@ class TransformersModel:
         assert state
         assert layout
         return mixer.forward(hidden_states, partial(state.run, index, layout=layout))
+
+
+@contextmanager
+def _without_warnings() -> Iterator[None]:
+    verbosity = logging.get_verbosity()
+    logging.set_verbosity(logging.ERROR)
+    try:
+        yield
+    finally:
+        logging.set_verbosity(verbosity)

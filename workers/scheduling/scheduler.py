@@ -44,7 +44,7 @@ class Scheduler(Generic[S]):
         One that lacks only its last token always runs. The others share `step_tokens`.
         """
         for sequence in self.running[::-1]:
-            if self._lost_state(sequence):
+            if self.states.is_lost(sequence) or self.draft_states.is_lost(sequence):  # its step ran out of memory
                 self.preempt(sequence)
         if self._reserve_for_running():
             self._admit()
@@ -91,11 +91,6 @@ class Scheduler(Generic[S]):
         self.preemptions += 1
         return sequence
 
-    def _lost_state(self, sequence: S) -> bool:
-        """A step that runs out of memory leaves the KV cache as good as before, but not a recurrent state."""
-        target, draft = self.states, self.draft_states
-        return target.is_lost(sequence, sequence.computed) or draft.is_lost(sequence, sequence.draft_computed)
-
     def _reserve_for_running(self) -> bool:
         """Find a block for each running sequence's newest token. False if that preempted any."""
         before = self.preemptions
@@ -132,14 +127,14 @@ class Scheduler(Generic[S]):
         while shared < len(hashes) and hashes[shared] in in_progress:
             shared += 1
         other = in_progress.get(hashes[shared - 1]) if shared else None
-        if other is None or self.states.last_checkpoint(hashes, 0, hits) == shared:
+        if other is None or self.states.last_snapshot(hashes, 0, hits) == shared:
             return False
         for states in (self.states, self.draft_states):
-            states.request_checkpoint(other, shared)
+            states.request_snapshot(other, shared)
         return True
 
     def _start(self, sequence: S, hits: list[int]) -> None:
-        """Cached blocks after the last checkpoint are shared too, and written again with the same values."""
+        """Cached blocks after the last snapshot are shared too, and written again with the same values."""
         self.waiting.remove(sequence)
         self.running.append(sequence)
         self.pool.share(hits)
@@ -147,7 +142,7 @@ class Scheduler(Generic[S]):
         self.reserve(sequence, len(sequence.tokens))
         for states in (self.states, self.draft_states):
             states.start(sequence)
-            states.request_checkpoint(sequence, len(hits))  # where it parts from an earlier one, others may too
+            states.request_snapshot(sequence, len(hits))  # where it parts from an earlier one, others may too
         sequence.computed = self.states.skip(sequence, 0, len(hits)) * BLOCK_SIZE
         self.advance_draft(sequence, 0)
         if sequence.cached is None:
@@ -166,7 +161,7 @@ class Scheduler(Generic[S]):
             more = min(left, sequence.uncomputed - counts.get(sequence, 0))
             counts[sequence] = counts.get(sequence, 0) + more
             left -= more
-        return list(counts.items())
+        return [(sequence, min(count, self.states.most_rows(sequence))) for sequence, count in counts.items()]
 
     def _free_blocks(self, sequence: S) -> None:
         self.pool.release(sequence.blocks)

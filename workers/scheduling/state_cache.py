@@ -1,4 +1,4 @@
-"""Which slot holds which recurrent state: one for each running sequence, and checkpoints for the prefix cache.
+"""Which slot holds which recurrent state: one for each running sequence, and snapshots for the prefix cache.
 
 Keys and values are kept for every token, so a sequence can go on from any cached block. A recurrent state is as large
 as the keys and values of a thousand tokens, so only a few are kept, and a sequence goes on from the last of those.
@@ -6,19 +6,19 @@ as the keys and values of a thousand tokens, so only a few are kept, and a seque
 
 from dataclasses import dataclass, field
 
-from tandem.workers.models.base import BLOCK_SIZE, StatePlan
+from tandem.workers.models.base import BLOCK_SIZE, PENDING_ROWS, StatePlan
 from tandem.workers.scheduling.block_pool import BlockPool, extend_hashes
 from tandem.workers.scheduling.sequence import SequenceBlocks
 
-SLOTS_PER_SEQUENCE = 2  # its own, and until its first pass the checkpoint that it starts from
-CHECKPOINT_TOKENS = 2048  # a checkpoint is kept at each multiple
+SLOTS_PER_SEQUENCE = 2  # its own, and until its first pass the snapshot that it starts from
+SNAPSHOT_TOKENS = 2048  # a snapshot is kept at each multiple
 PROMPT_TAIL = 8  # last tokens of a prompt, which a chat template may render differently in the next turn
 
 
 class States:
     """A model's recurrent states, as the scheduler sees them. This class is for a model that has none."""
 
-    def last_checkpoint(self, hashes: list[bytes], first: int, last: int) -> int:
+    def last_snapshot(self, hashes: list[bytes], first: int, last: int) -> int:
         """The most blocks, from `first` to `last`, after which a sequence can go on; `first` if there is no other."""
         return last
 
@@ -26,21 +26,25 @@ class States:
         """The sequence begins to run."""
 
     def skip(self, sequence: SequenceBlocks, first: int, last: int) -> int:
-        """Move the sequence, which has computed `first` whole blocks, to its `last_checkpoint`, and return that."""
+        """Move the sequence, which has computed `first` whole blocks, to its `last_snapshot`, and return that."""
         return last
 
-    def request_checkpoint(self, sequence: SequenceBlocks, blocks: int) -> None:
+    def request_snapshot(self, sequence: SequenceBlocks, blocks: int) -> None:
         """Keep the state after so many blocks, when the sequence gets there."""
 
+    def most_rows(self, sequence: SequenceBlocks) -> int:
+        """Of the sequence's own tokens in one pass."""
+        return sequence.uncomputed
+
     def plan(self, sequence: SequenceBlocks, end: int) -> StatePlan:
-        """For a pass over the sequence's tokens up to `end`, and perhaps draft tokens after them."""
+        """For a pass that ends at position `end`, or at draft tokens after it."""
         return StatePlan()
 
     def commit(self, sequence: SequenceBlocks) -> None:
         """The planned pass has run."""
 
-    def is_lost(self, sequence: SequenceBlocks, computed: int) -> bool:
-        """Whether the state cannot go on from `computed`: it is past that, or a pass ended halfway."""
+    def is_lost(self, sequence: SequenceBlocks) -> bool:
+        """Whether a pass ended halfway, with some layers' states moved and others not."""
         return False
 
     def release(self, sequence: SequenceBlocks) -> None:
@@ -50,18 +54,18 @@ class States:
 @dataclass(slots=True)
 class _Held:
     slot: int
-    source: int  # the slot with its state: its own, or a checkpoint that it has yet to leave
-    requested: set[int]  # counts of blocks after which a checkpoint is to be kept
+    requested: set[int]  # counts of blocks after which a snapshot is to be kept
+    source: int | None = None  # the slot with its state: its own, or a snapshot that it has yet to leave
     position: int = 0  # of its state
     planned: int | None = None  # the position after the pass that is under way
-    saving: dict[int, int] = field(default_factory=dict)  # that pass's checkpoints: the slot, by count of blocks
-    latest: bytes | None = None  # the hash of a checkpoint that is kept only until there is a later one
+    saving: dict[int, int] = field(default_factory=dict)  # that pass's snapshots: the slot, by count of blocks
+    latest: bytes | None = None  # the hash of a snapshot that is kept only until there is a later one
 
 
 class StateCache(States):
-    """A checkpoint is the state at the end of a block, under that block's hash. Unused ones are evicted as blocks are.
+    """A snapshot is the state at the end of a block, under that block's hash. Unused ones are evicted as blocks are.
 
-    They are kept at the end of a prompt, where two prompts part, every CHECKPOINT_TOKENS, and at each sequence's last
+    They are kept at the end of a prompt, where two prompts part, every SNAPSHOT_TOKENS, and at each sequence's last
     whole block. At most `slots // SLOTS_PER_SEQUENCE` sequences may run at once.
     """
 
@@ -69,16 +73,15 @@ class StateCache(States):
         self.pool = BlockPool(slots)
         self._held: dict[SequenceBlocks, _Held] = {}
 
-    def last_checkpoint(self, hashes: list[bytes], first: int, last: int) -> int:
+    def last_snapshot(self, hashes: list[bytes], first: int, last: int) -> int:
         return next((count for count in range(last, first, -1) if hashes[count - 1] in self.pool), first)
 
     def start(self, sequence: SequenceBlocks) -> None:
-        slot = self.pool.allocate()
         ends = {(sequence.next_row - tail) // BLOCK_SIZE for tail in (0, PROMPT_TAIL)}
-        self._held[sequence] = _Held(slot, slot, ends)
+        self._held[sequence] = _Held(self.pool.allocate(), ends)
 
     def skip(self, sequence: SequenceBlocks, first: int, last: int) -> int:
-        count = self.last_checkpoint(sequence.hashes, first, last)
+        count = self.last_snapshot(sequence.hashes, first, last)
         if count > first:
             held, found = self._held[sequence], self.pool.cached_prefix([sequence.hashes[count - 1]])
             self.pool.share(found)
@@ -86,15 +89,19 @@ class StateCache(States):
             held.source, held.position = found[0], count * BLOCK_SIZE
         return count
 
-    def request_checkpoint(self, sequence: SequenceBlocks, blocks: int) -> None:
+    def request_snapshot(self, sequence: SequenceBlocks, blocks: int) -> None:
         self._held[sequence].requested.add(blocks)
 
+    def most_rows(self, sequence: SequenceBlocks) -> int:
+        return sequence.next_row + PENDING_ROWS - sequence.computed
+
     def plan(self, sequence: SequenceBlocks, end: int) -> StatePlan:
+        end = min(end, sequence.next_row)  # a row that wants logits may have to be computed again
         held, last = self._held[sequence], end // BLOCK_SIZE
         extend_hashes(sequence.hashes, sequence.tokens)
         for count in range(held.position // BLOCK_SIZE + 1, last + 1):
             key = sequence.hashes[count - 1]
-            lasting = count in held.requested or count * BLOCK_SIZE % CHECKPOINT_TOKENS == 0
+            lasting = count in held.requested or count * BLOCK_SIZE % SNAPSHOT_TOKENS == 0
             if key in self.pool or not (lasting or count == last):
                 continue
             if held.latest:
@@ -103,8 +110,8 @@ class StateCache(States):
             if self.pool.free:
                 held.saving[count] = self.pool.allocate()
         held.planned = end
-        checkpoints = [(count * BLOCK_SIZE, slot) for count, slot in held.saving.items()]
-        return StatePlan(held.position, held.source, [*checkpoints, (end, held.slot)])
+        snapshots = [(count * BLOCK_SIZE, slot) for count, slot in held.saving.items()]
+        return StatePlan(held.position, held.source, [*snapshots, (end, held.slot)])
 
     def commit(self, sequence: SequenceBlocks) -> None:
         held = self._held[sequence]
@@ -115,9 +122,8 @@ class StateCache(States):
             self.pool.release([slot])
         held.position, held.planned, held.saving = held.planned, None, {}
 
-    def is_lost(self, sequence: SequenceBlocks, computed: int) -> bool:
-        held = self._held[sequence]
-        return held.planned is not None or held.position > computed
+    def is_lost(self, sequence: SequenceBlocks) -> bool:
+        return self._held[sequence].planned is not None
 
     def release(self, sequence: SequenceBlocks) -> None:
         if held := self._held.pop(sequence, None):
@@ -125,6 +131,6 @@ class StateCache(States):
             self.pool.release([held.slot, *held.saving.values()])
 
     def _leave_source(self, held: _Held) -> None:
-        if held.source != held.slot:
+        if held.source is not None and held.source != held.slot:
             self.pool.release([held.source])
-            held.source = held.slot
+        held.source = held.slot

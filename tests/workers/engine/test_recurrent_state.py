@@ -85,7 +85,7 @@ def test_a_state_survives_preemption(expected, cramped):
     assert cramped.stats().preemptions > before
 
 
-def test_a_prefix_hit_goes_back_to_the_last_checkpoint(expected, roomy):
+def test_a_prefix_hit_goes_back_to_the_last_snapshot(expected, roomy):
     def cached(prompt):
         result = ask(roomy, **SETTINGS, prompt_token_ids=prompt, draft_tokens=0)
         assert outcome(result) == expected(**SETTINGS, prompt_token_ids=prompt)
@@ -125,7 +125,7 @@ def test_a_step_that_runs_out_of_memory_after_a_state_has_moved_changes_no_answe
     failures = exhaust_memory(monkeypatch, owner, name, lambda *_: next(calls) == 4)
     fields = SETTINGS | {"prompt_token_ids": text(20, 9)}
     assert outcome(ask(engine, **fields, draft_tokens=2)) == expected(**fields)
-    assert len(failures) == engine.stats().preemptions == 1
+    assert (len(failures), engine.stats().preemptions) == (1, place != "sampler")
 
 
 def test_states_come_out_of_the_pools_memory_and_limit_how_many_sequences_run(monkeypatch):
@@ -134,7 +134,7 @@ def test_states_come_out_of_the_pools_memory_and_limit_how_many_sequences_run(mo
 
     def provision(free, max_context):
         monkeypatch.setattr(capacity, "free_ram", lambda: free)
-        sizes = capacity.provision(EngineConfig(), max_context, model, None)
+        sizes = capacity.provision(EngineConfig(max_context=max_context), max_context, model, None, int)
         return sizes.blocks, sizes.state_slots, sizes.max_sequences
 
     assert provision(400_000, 160) == (100, (10, 0), 5)

@@ -22,7 +22,7 @@ def check_invariance(models, examples):
     def check(model, random):
         _fill_with_nan(model)
         blocks = random.sample(range(BLOCKS * len(sequences)), BLOCKS * len(sequences))
-        done, states = [0] * len(sequences), [(0, 0)] * len(sequences)
+        done, states = [0] * len(sequences), [(0, None)] * len(sequences)
         while unfinished := [index for index, length in enumerate(LENGTHS) if done[index] < length]:
             spans, checks = [], []
             for index in random.sample(unfinished, random.randint(1, len(unfinished))):
@@ -34,7 +34,7 @@ def check_invariance(models, examples):
                 table = blocks[index * BLOCKS :][: -(-(end + len(rejected)) // BLOCK_SIZE)]
                 first = sum(span.wanted for span in spans)
                 # The tokens after the last saved state are proposals that hold.
-                positions = sorted(random.randint(max(1, start), end) for _ in range(SLOTS))
+                positions = sorted(random.randint(start, end) for _ in range(SLOTS))
                 saves = list(
                     zip(positions, random.sample(range(index * SLOTS, (index + 1) * SLOTS), SLOTS), strict=True)
                 )

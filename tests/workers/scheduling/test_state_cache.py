@@ -2,10 +2,10 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
-from tandem.workers.models.base import BLOCK_SIZE
+from tandem.workers.models.base import BLOCK_SIZE, PENDING_ROWS
 from tandem.workers.scheduling.block_pool import BlockPool
 from tandem.workers.scheduling.scheduler import Scheduler
-from tandem.workers.scheduling.state_cache import CHECKPOINT_TOKENS, SLOTS_PER_SEQUENCE
+from tandem.workers.scheduling.state_cache import SLOTS_PER_SEQUENCE, SNAPSHOT_TOKENS
 from tests.workers.scheduling.test_scheduler import LONGEST, footprint
 
 
@@ -18,11 +18,11 @@ class Slots(dict):
         assert len(used) == len(set(used))
         for plan, tokens, start in plans:
             assert plan.source == plan.saves[-1][1] or plan.source not in used
-            state, kept = self[plan.source] if plan.position else ([], [])
+            state, kept = self[plan.source] if plan.source is not None else ([], [])
             assert state == tokens[: plan.position]
             assert (state + kept)[:start] == tokens[:start]
             for position, slot in plan.saves:
-                assert plan.position <= position <= len(tokens)
+                assert plan.position <= position <= len(tokens) <= plan.saves[-1][0] + PENDING_ROWS
                 self[slot] = tokens[:position], tokens[position:] if slot == plan.saves[-1][1] else []
 
 
@@ -32,10 +32,17 @@ class Traffic(RuleBasedStateMachine):
         self.scheduler = Scheduler(BlockPool(blocks), step_tokens, slots // SLOTS_PER_SEQUENCE, slots, slots)
         self.live, self.target, self.draft = [], Slots(), Slots()
 
-    @rule(theme=st.integers(0, 1), length=st.integers(1, 50), tail=st.integers(1, 25), n=st.integers(1, 3))
-    def add(self, theme, length, tail, n):
+    @rule(
+        theme=st.integers(0, 1),
+        length=st.integers(1, 50),
+        tail=st.integers(0, 40),
+        n=st.integers(1, 3),
+        moved=st.booleans(),
+    )
+    def add(self, theme, length, tail, n, moved):
         for _ in range(n):
             self.live.append(footprint([theme] * length + [tail] * tail))
+            self.live[-1].next_row -= tail * moved  # its plugins need the logits of its answer so far
             self.scheduler.add(self.live[-1])
 
     @precondition(lambda self: self.live)
@@ -59,7 +66,7 @@ class Traffic(RuleBasedStateMachine):
     def propose(self, sequence, end, random):
         proposed = [random.randrange(2) for _ in range(random.randrange(6))]
         drafted, states = sequence.draft_computed, self.scheduler.draft_states
-        if end < len(sequence.tokens) or not self.scheduler.reserve(sequence, end + len(proposed)):
+        if sequence.uncomputed > 1 or not self.scheduler.reserve(sequence, end + len(proposed)):
             return [], drafted
         for ahead in range(random.randint(0, len(proposed))):
             self.draft.run([(states.plan(sequence, end), sequence.tokens + proposed[:ahead], drafted)])
@@ -68,9 +75,10 @@ class Traffic(RuleBasedStateMachine):
         return proposed, drafted
 
     def verify(self, sequence, end, proposed, drafted, random):
-        if end == len(sequence.tokens):
-            if random.random() > 0.05:  # else the sampler ran out of memory
-                sequence.tokens += [*proposed[: random.randint(0, len(proposed))], 2]
+        if end > sequence.next_row and random.random() < 0.1:  # its request has used its share of the step
+            end = random.randrange(sequence.next_row, end)
+        elif end == len(sequence.tokens):
+            sequence.tokens += [*proposed[: random.randint(0, len(proposed))], 2]
             end = len(sequence.tokens) - 1
         self.scheduler.advance(sequence, end)
         self.scheduler.advance_draft(sequence, drafted)
@@ -102,13 +110,13 @@ def serve(scheduler, tokens, answer=1):
     return sequence.cached
 
 
-def test_a_long_prompt_has_checkpoints_along_its_way():
+def test_a_long_prompt_has_snapshots_along_its_way():
     scheduler = Scheduler(BlockPool(1000), 250, 1, 8)
-    serve(scheduler, [1] * 3 * CHECKPOINT_TOKENS)
-    assert serve(scheduler, [1] * (2 * CHECKPOINT_TOKENS + 100) + [2] * 50) == 2 * CHECKPOINT_TOKENS
+    serve(scheduler, [1] * 3 * SNAPSHOT_TOKENS)
+    assert serve(scheduler, [1] * (2 * SNAPSHOT_TOKENS + 100) + [2] * 50) == 2 * SNAPSHOT_TOKENS
 
 
-def test_a_long_answer_evicts_no_checkpoint():
+def test_a_long_answer_evicts_no_snapshot():
     scheduler = Scheduler(BlockPool(1000), 250, 1, 4)
     serve(scheduler, [1] * 45)
     serve(scheduler, [2] * 45, answer=300)

@@ -1,10 +1,9 @@
-"""Gemma 3's text model, alone or inside a multimodal checkpoint.
+"""Gemma 3's text model.
 
 Unlike Llama, it also norms the result of each block, gates with GELU, and gives its sliding and its full layers
 different rotary positions.
 """
 
-from copy import copy
 from dataclasses import replace
 
 from torch import Tensor
@@ -13,9 +12,6 @@ from tandem.workers.checkpoint.hf_types import PreTrainedConfig
 from tandem.workers.models.architectures import rope
 from tandem.workers.models.architectures.llama import MLP, Llama, window_by_layer_type
 from tandem.workers.models.ops import Activation, Ops, RMSNorm, WeightLoader
-
-# The names of the body and the head: in a text checkpoint, and in the two layouts of a multimodal one.
-NAMES = (("model", "lm_head"), ("language_model.model", "language_model.lm_head"), ("model.language_model", "lm_head"))
 
 
 class GemmaMLP(MLP):
@@ -30,7 +26,7 @@ class GemmaMLP(MLP):
 
 
 class Gemma3(Llama):
-    model_types = ("gemma3", "gemma3_text")
+    model_types = ("gemma3_text",)
 
     def forward(self, ops: Ops) -> Activation:
         hidden = ops.embed(self.embed_tokens, self.config.hidden_size**0.5)
@@ -43,20 +39,15 @@ class Gemma3(Llama):
             hidden = layer.mlp.forward(ops, hidden, residual=hidden)
         return ops.rms_norm(hidden, self.norm)
 
-    def __init__(self, config: PreTrainedConfig, load: WeightLoader, max_context: int) -> None:
-        self.body, self.head = next((each for each in NAMES if f"{each[0]}.norm.weight" in load.tensors), NAMES[0])
-        text = copy(config.get_text_config())
-        text.tie_word_embeddings = config.tie_word_embeddings  # the head belongs to the outer model
-        super().__init__(text, load, max_context)
-
     @classmethod
     def supports(cls, config: PreTrainedConfig) -> bool:
-        text = config.get_text_config()
         return (
             config.model_type in cls.model_types
-            and text.hidden_activation == "gelu_pytorch_tanh"
-            and not (text.use_bidirectional_attention or text.attn_logit_softcapping or text.final_logit_softcapping)
-            and all(rope.is_supported(text, kind) for kind in text.layer_types)
+            and config.hidden_activation == "gelu_pytorch_tanh"
+            and not (
+                config.use_bidirectional_attention or config.attn_logit_softcapping or config.final_logit_softcapping
+            )
+            and all(rope.is_supported(config, kind) for kind in config.layer_types)
         )
 
     def attention_scale(self) -> float:

@@ -37,7 +37,6 @@ class DecoderLayer:
 
 class Llama:
     model_types: tuple[str, ...] = ("llama", "mistral", "qwen2", "qwen3")
-    body, head = "model", "lm_head"  # their names in the checkpoint
     embedding_scale = 1.0
 
     def forward(self, ops: Ops) -> Activation:
@@ -64,14 +63,14 @@ class Llama:
             for index in layers
         ]
         self.embed_tokens, self.lm_head = load.embedding_and_head(
-            (f"{self.body}.embed_tokens", self.head),
+            ("model.embed_tokens", "lm_head"),
             self.vocab_size,
             config.hidden_size,
             tied=config.tie_word_embeddings,
         )
         cos_sin_caches = self.cos_sin_caches(load, max_context)
         self.layers = [self.load_layer(load, index, cos_sin_caches[index]) for index in layers]
-        self.norm = self.load_norm(load, f"{self.body}.norm")
+        self.norm = self.load_norm(load, "model.norm")
 
     @classmethod
     def supports(cls, config: PreTrainedConfig) -> bool:
@@ -95,7 +94,7 @@ class Llama:
         return [load.constant(rope.cos_sin_cache(self.config, positions))] * self.config.num_hidden_layers
 
     def load_layer(self, load: WeightLoader, index: int, cos_sin_cache: Tensor | None) -> DecoderLayer:
-        name, attention, hidden = f"{self.body}.layers.{index}", self.attention_layers[index], self.config.hidden_size
+        name, attention, hidden = f"model.layers.{index}", self.attention_layers[index], self.config.hidden_size
         attn, size = f"{name}.self_attn", attention.head_size
         q, kv = attention.heads * size, attention.kv_heads * size
         return DecoderLayer(

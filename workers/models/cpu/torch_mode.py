@@ -81,12 +81,13 @@ class BatchInvariantMode(TorchFunctionMode):
         ] = {}  # by the weight's id, and whether it is [depth, columns]
         self._experts: dict[int, list[nn.Parameter]] = {}
         embedding = module.get_input_embeddings()  # type: ignore[operator]
-        tables = [getattr(part, "weight", None) for part in (embedding, module.get_output_embeddings())]  # type: ignore[operator]
-        self._tables = set(map(id, tables))
+        # Gemma 4 has a second table with a row for each token, which is larger than the first.
+        by_token = [part for part in module.modules() if getattr(part, "num_embeddings", 0) == len(embedding.weight)]
+        self._tables = {id(getattr(part, "weight", None)) for part in (*by_token, module.get_output_embeddings())}  # type: ignore[operator]
         for part in module.modules():
             if isinstance(part, PACKED_LAYERS):
                 stored = next(iter(stored_matrices(part.weight) or ()), None)
-                if stored or part is embedding or not isinstance(part, nn.Embedding):
+                if stored or part in by_token or not isinstance(part, nn.Embedding):
                     self._take(part.weight, stored, transposed=isinstance(part, Conv1D))
             elif hasattr(part, "is_transposed"):  # an attribute of transformers' stacked experts
                 for stack in (p for p in part.parameters(recurse=False) if p.dim() == 3):

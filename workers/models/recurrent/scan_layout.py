@@ -14,15 +14,14 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from tandem.workers.limits import MAX_DRAFT_TOKENS
-from tandem.workers.models.base import Batch, StatePlan
+from tandem.workers.models.base import PENDING_ROWS, Batch, StatePlan
 
 NO_SLOT = -1
 
 
 def input_rows(taps: int) -> int:
-    """In a slot: the convolution's history before the state's position, and the draft tokens after it."""
-    return taps - 1 + MAX_DRAFT_TOKENS
+    """In a slot: the convolution's history before the state's position, and the pending rows after it."""
+    return taps - 1 + PENDING_ROWS
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,7 +45,7 @@ class ScanLayout:
             start, count = int(batch.positions[first]), last - first
             _check(plan, start, start + count, slots)
             behind, rows = start - plan.position, [0] * history  # rows[i] is at position plan.position - history + i
-            if plan.position:
+            if plan.source is not None:
                 rows = list(range(at := 1 + starts[-1] + len(loaded), at + history + behind))
                 loaded += range(plan.source * slot_rows, plan.source * slot_rows + history + behind)
             rows += range(1 + first, 1 + last)
@@ -62,7 +61,7 @@ class ScanLayout:
                 saves.append(slot)
             bounds.append(origin + behind + count)
             saves.append(NO_SLOT)
-            sources.append(plan.source if plan.position else NO_SLOT)
+            sources.append(NO_SLOT if plan.source is None else plan.source)
             segments.append(len(saves))
         indices, array = partial(torch.tensor, dtype=torch.int64, device=device), partial(np.array, dtype=np.int32)
         return cls(
@@ -80,11 +79,11 @@ class ScanLayout:
 
 def _check(plan: StatePlan, start: int, end: int, slots: int) -> None:
     """Kernels check no bounds."""
-    if not 0 <= start - plan.position <= (MAX_DRAFT_TOKENS if plan.position else 0):
+    if not plan.position <= start <= (0 if plan.source is None else plan.position + PENDING_ROWS):
         raise ValueError(f"a span at position {start} cannot go on from a state at position {plan.position}")
     positions = [plan.position, *(position for position, _ in plan.saves), end]
-    if positions != sorted(positions) or (plan.saves and end - positions[-2] > MAX_DRAFT_TOKENS):
+    if positions != sorted(positions) or (plan.saves and end - positions[-2] > PENDING_ROWS):
         raise ValueError(f"a span from {start} to {end} cannot save states at positions {positions[1:-1]}")
-    for slot in [slot for _, slot in plan.saves] + [plan.source] * bool(plan.position):
-        if not 0 <= slot < slots:
+    for slot in (plan.source, *(slot for _, slot in plan.saves)):
+        if slot is not None and not 0 <= slot < slots:
             raise ValueError(f"state slot {slot} is outside 0 to {slots - 1}")

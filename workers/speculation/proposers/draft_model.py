@@ -50,7 +50,7 @@ class DraftModelProposer(ModelProposer):
         return proposals
 
     def _span(self, draft: Draft, start: int, end: int, wanted: int) -> Span:
-        state = self._scheduler.draft_states.plan(draft.sequence, min(end, draft.entry.length))
+        state = self._scheduler.draft_states.plan(draft.sequence, end)
         return replace(super()._span(draft, start, end, wanted), state=state)
 
     def observe(self, batch: list[Scheduled]) -> None:
