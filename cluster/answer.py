@@ -1,16 +1,24 @@
 """An answer, in parts that join to the whole. Fields mean what `inference.proto` says."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Generic, Literal, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, Literal, TypeVar
 
 from tandem.workers.protocol import Finished, FinishReason, Job, Logprob, Origin, Piece, Progress
+from tandem.workers.request import Message, ToolCall
+
+if TYPE_CHECKING:
+    from tandem.workers.frontend.chat.parser import AnswerParser
 
 LARGE_ANSWER = 2048  # past this size, serialising on the event loop would stall other streams
 
 Parsed = TypeVar("Parsed")
-Reason = Literal["stop", "length"]
-REASONS: dict[int, Reason] = {FinishReason.STOP: "stop", FinishReason.LENGTH: "length"}
+Reason = Literal["stop", "length", "tool_calls"]
+REASONS: dict[int, Reason] = {
+    FinishReason.STOP: "stop",
+    FinishReason.LENGTH: "length",
+    3: "tool_calls",
+}  # by number on the wire
 
 
 @dataclass(slots=True)
@@ -22,6 +30,7 @@ class Usage:
     accepted_tokens: int = 0
     target_steps: int = 0
     migrations: int = 0
+    reasoning_tokens: int = 0
 
     @property
     def acceptance(self) -> float | None:
@@ -31,7 +40,7 @@ class Usage:
 
 @dataclass(slots=True)
 class Choice(Generic[Parsed]):
-    """One answer, or in a stream the next piece of one."""
+    """One answer, or in a stream the next piece of one. Its thought comes first, then its text, then its calls."""
 
     index: int = 0
     text: str = ""
@@ -41,6 +50,14 @@ class Choice(Generic[Parsed]):
     finish_reason: Reason | None = None
     matched_stop: str = ""
     parsed: Parsed = None  # type: ignore[assignment]  # an instance of the client's `schema` class, if it gave one
+    reasoning_content: str = ""
+    tool_calls: list[ToolCall] = field(default_factory=list)
+
+    @property
+    def message(self) -> Message:
+        """A whole answer as the next message of its conversation."""
+        parts = {"content": self.text, "reasoning_content": self.reasoning_content, "tool_calls": self.tool_calls}
+        return Message.model_validate({"role": "assistant", **parts})
 
 
 @dataclass(slots=True)
@@ -51,6 +68,7 @@ class Answer:
     choices: list[Choice[Any]] = field(default_factory=list)
     usage: Usage | None = None
     worker_id: str = ""
+    unenforced: list[str] = field(default_factory=list)  # comes with the usage
 
     @property
     def size(self) -> int:
@@ -80,6 +98,9 @@ def _by_index(pieces: Iterable[Choice[Any] | Piece]) -> list[Choice[Any]]:
         choice.token_ids += piece.token_ids
         choice.logprobs += piece.logprobs
         choice.origins += piece.origins
+        if isinstance(piece, Choice):
+            choice.reasoning_content += piece.reasoning_content
+            _add_calls(choice.tool_calls, piece.tool_calls)
         if isinstance(piece, Finished):
             choice.finish_reason, choice.matched_stop = REASONS.get(piece.reason), piece.matched_stop
         elif isinstance(piece, Choice) and piece.finish_reason:
@@ -87,11 +108,20 @@ def _by_index(pieces: Iterable[Choice[Any] | Piece]) -> list[Choice[Any]]:
     return [choices[index] for index in sorted(choices)]
 
 
+def _add_calls(calls: list[ToolCall], deltas: Iterable[ToolCall]) -> None:
+    for delta in deltas:
+        if calls and calls[-1].index == delta.index:
+            calls[-1] = calls[-1].model_copy(update={"arguments": calls[-1].arguments + delta.arguments})
+        else:
+            calls.append(delta)
+
+
 class JobProgress:
     """What has been received of one job: enough to sum its usage, and to go on with it on another worker."""
 
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: Job, parsers: Sequence["AnswerParser"] = ()) -> None:
         self.job = job
+        self._parsers = parsers
         self.usage = Usage(prompt_tokens=len(job.prompt))
         self._token_ids: list[list[int]] = [[] for _ in range(job.request.n)]
         self._text_lengths = [0] * job.request.n
@@ -118,7 +148,23 @@ class JobProgress:
                 usage.cached_tokens = min(usage.cached_tokens + piece.cached_tokens, usage.prompt_tokens)
             if isinstance(piece, Finished):
                 self._open.discard(piece.index)
-        return Answer(self.job.request.request_id, _by_index(pieces), usage if self.finished else None, worker_id)
+        choices = _by_index(map(self._parsed, pieces) if self._parsers else pieces)
+        if not self.finished:
+            return Answer(self.job.request.request_id, choices, None, worker_id)
+        return Answer(self.job.request.request_id, choices, usage, worker_id, list(self.job.unenforced))
+
+    def _parsed(self, piece: Piece) -> Choice[Any]:
+        parser, [choice] = self._parsers[piece.index], _by_index([piece])
+        events = parser.read(piece)
+        choice.reasoning_content, choice.text, choice.tool_calls = (
+            events.reasoning_content,
+            events.text,
+            events.tool_calls,
+        )
+        self.usage.reasoning_tokens += events.reasoning_tokens
+        if choice.finish_reason == "stop" and parser.has_calls:
+            choice.finish_reason = "tool_calls"
+        return choice
 
     def remainder(self) -> Job:
         """The job, to go on from what has been received."""

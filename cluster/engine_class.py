@@ -7,12 +7,12 @@ from typing import Any, cast
 
 from tandem.workers.errors import StartupError, Unimplemented, quote
 from tandem.workers.protocol import Engine
-from tandem.workers.request import INPUTS, Request
+from tandem.workers.request import INPUTS, TEMPLATE_FIELDS, TOOL_FIELDS, Request
 
 DEFAULT_ENGINE = "tandem.workers.engine:SpeculativeEngine"
 
-# The gateway handles these itself: an engine gets token ids, whichever input the request had.
-GATEWAY_FIELDS = frozenset({"request_id", *INPUTS})
+# The gateway handles these itself: an engine gets token ids, whichever input the request had, and tools as a grammar.
+GATEWAY_FIELDS = frozenset({"request_id", *INPUTS, *TEMPLATE_FIELDS, *TOOL_FIELDS})
 
 _METHODS = {
     "setup": "def setup(self, config: EngineConfig) -> None",
@@ -40,11 +40,18 @@ class EngineCapabilities:
     def check(self, request: Request) -> None:
         """Refuse a request that sets a field which the engine would ignore."""
         ignored = Request.model_fields.keys() - self.honours
-        if ignored and (given := request.given(*sorted(ignored))):
-            raise Unimplemented(
+        given = request.given(*sorted(ignored)) if ignored else []
+        if "grammar" in ignored and request.callable_tools:
+            given.append("tools")
+        elif request.callable_tools and "json_schema" in given:  # it becomes a part of the grammar
+            given.remove("json_schema")
+        if given:
+            error = Unimplemented(
                 f"{', '.join(given)}: not supported by this server's engine, {self.name}, which honours "
                 f"{', '.join(sorted(self.honours - GATEWAY_FIELDS)) or 'only the prompt'}"
             )
+            error.field = given[0]
+            raise error
 
 
 def load_engine_class(name: str) -> type[Engine]:

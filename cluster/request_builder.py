@@ -6,10 +6,11 @@ from typing import Any
 
 from pydantic import BaseModel
 
+from tandem.workers import limits
 from tandem.workers.errors import InvalidRequest, quote
-from tandem.workers.request import Request
+from tandem.workers.request import Message, Request
 
-Messages = Sequence[Mapping[str, str]]
+Messages = Sequence[Mapping[str, Any] | Message]
 Input = str | Sequence[int] | Messages
 
 
@@ -27,7 +28,9 @@ def build_request(source: Input, options: Mapping[str, Any], schema: type[BaseMo
     fields = dict(options)
     if schema is not None:
         if not (isinstance(schema, type) and issubclass(schema, BaseModel)):
-            raise InvalidRequest(f"schema: must be a pydantic class; a dict goes in json_schema (got {quote(schema)})")
+            raise InvalidRequest(
+                f"must be a pydantic class; a dict goes in json_schema (got {quote(schema)})", "schema"
+            )
         if fields.get("json_schema") is not None:
             raise InvalidRequest("set at most one of schema and json_schema")
         fields["json_schema"] = _closed_schema(schema)
@@ -47,8 +50,14 @@ def parse_request(fields: Mapping[str, Any]) -> Request:
     given = {name: value for name, value in fields.items() if value is not None}
     if isinstance(given.get("stop"), str):
         given["stop"] = [given["stop"]]
-    if isinstance(given.get("json_schema"), Mapping | bool):
-        given["json_schema"] = json_text("json_schema", given["json_schema"])
+    for name in ("json_schema", "chat_template_kwargs"):
+        if isinstance(given.get(name), Mapping | bool):
+            given[name] = json_text(name, given[name])
+    for name, most, convert in (("messages", limits.MAX_MESSAGES, _message), ("tools", limits.MAX_TOOLS, _tool)):
+        if isinstance(given.get(name), list | tuple) and len(given[name]) <= most:
+            given[name] = [convert(_set_fields(each)) if isinstance(each, Mapping) else each for each in given[name]]
+    if isinstance(choice := given.get("tool_choice"), Mapping):
+        given["tool_choice"] = _function(choice).get("name", choice)
     processors = given.get("processors")
     if isinstance(processors, Mapping):
         processors = [{"name": name, "params": params} for name, params in processors.items()]
@@ -68,7 +77,50 @@ def json_text(field: str, value: object) -> str:
     try:
         return json.dumps(dict(value) if isinstance(value, Mapping) else value, ensure_ascii=False, allow_nan=False)
     except (TypeError, ValueError, RecursionError) as error:
-        raise InvalidRequest(f"{field}: must be plain JSON ({error})") from None
+        raise InvalidRequest(f"must be plain JSON ({error})", field) from None
+
+
+def _set_fields(entry: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in entry.items() if value is not None}
+
+
+def _function(entry: Mapping[str, Any]) -> dict[str, Any]:
+    """A tool or a call, which may be wrapped as chat templates take it: {"type": "function", "function": {...}}."""
+    inner = entry.get("function", {})
+    if entry.get("type", "function") != "function" or not isinstance(inner, Mapping):
+        return dict(entry)
+    return _set_fields({**{key: entry[key] for key in entry if key not in ("type", "function")}, **inner})
+
+
+def _tool(entry: dict[str, Any]) -> dict[str, Any]:
+    tool = _function(entry)
+    if "parameters" in tool and "parameters_json" not in tool:
+        schema = tool.pop("parameters")
+        is_class = isinstance(schema, type) and issubclass(schema, BaseModel)
+        tool["parameters_json"] = json_text("tools", _closed_schema(schema) if is_class else schema)
+    return tool
+
+
+def _message(message: dict[str, Any]) -> dict[str, Any]:
+    parts = message.get("content")
+    if isinstance(parts, list):
+        message["content"] = joined_text(parts, "messages")
+    if isinstance(calls := message.get("tool_calls"), list | tuple) and len(calls) <= limits.MAX_TOOLS:
+        message["tool_calls"] = [_function(call) if isinstance(call, Mapping) else call for call in calls]
+        for call in message["tool_calls"]:
+            if isinstance(call, dict) and isinstance(call.get("arguments"), Mapping):
+                call["arguments"] = json_text("messages", call["arguments"])
+    return message
+
+
+def joined_text(parts: Sequence[Any], field: str) -> str:
+    """Content that is given as a list of parts. Raises `InvalidRequest` for a part that is not text."""
+    for part in parts:
+        if isinstance(part, Mapping) and part.get("type") != "text":
+            raise InvalidRequest(f"only parts of type 'text' are supported, not {quote(part.get('type'))}", field)
+        if not (isinstance(part, Mapping) and isinstance(part.get("text"), str)):
+            raise InvalidRequest("each part must be like {'type': 'text', 'text': '...'}", field)
+    return "\n".join(part["text"] for part in parts)
 
 
 def _processor(entry: object) -> object:
@@ -77,6 +129,6 @@ def _processor(entry: object) -> object:
     if not isinstance(entry, Mapping) or "params" not in entry:
         return entry
     if "params_json" in entry:
-        raise InvalidRequest("processors: set at most one of params and params_json")
+        raise InvalidRequest("set at most one of params and params_json", "processors")
     rest = {key: value for key, value in entry.items() if key != "params"}
     return rest if entry["params"] is None else {**rest, "params_json": json_text("processors", entry["params"])}

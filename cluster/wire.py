@@ -1,15 +1,17 @@
 """Requests, answers and errors to and from the messages of `inference.proto`, for server and client alike."""
 
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, TypeVar
+from typing import Any, TypeVar, get_args
 
 from google.protobuf.message import Message
+from pydantic import BaseModel
 
 from tandem.cluster.answer import REASONS, Answer, Choice, Usage
 from tandem.protos import inference_pb2 as pb
 from tandem.workers import errors, limits
+from tandem.workers.fields import plain_type
 from tandem.workers.protocol import Logprob, Origin
-from tandem.workers.request import Request
+from tandem.workers.request import Request, ToolCall
 
 # An answer with many choices and logprobs can be far larger than any request.
 CHANNEL_OPTIONS = (("grpc.max_receive_message_length", -1), ("grpc.max_send_message_length", -1))
@@ -17,6 +19,7 @@ SERVICE = pb.DESCRIPTOR.services_by_name["Inference"].full_name
 
 Target = TypeVar("Target")
 _ANSWER, _CHOICE, _USAGE = (tuple(m.DESCRIPTOR.fields_by_name) for m in (pb.GenerateResponse, pb.Choice, pb.Usage))
+_CALL = tuple(pb.ToolCall.DESCRIPTOR.fields_by_name)
 _REASON_NUMBERS: dict[str | None, int] = {reason: number for number, reason in REASONS.items()}
 _ERRORS = {kind.code: kind for kind in errors.RequestError.__subclasses__() if kind.code != errors.RequestError.code}
 
@@ -32,25 +35,28 @@ def request_to_proto(request: Request) -> pb.GenerateRequest:
 
 def request_from_proto(message: pb.GenerateRequest | pb.TokenizeRequest) -> Request:
     """The validated request, or `InvalidRequest`."""
-    return Request.parse({field.name: _plain(field.name, value) for field, value in message.ListFields()})
+    return Request.parse(_fields(message, Request))
 
 
-def _plain(name: str, value: Any) -> Any:
+def _fields(message: Message, model: type[BaseModel]) -> dict[str, Any]:
+    fields = {field.name: _plain(field.name, value, model) for field, value in message.ListFields()}
+    return {"content": "", **fields} if isinstance(message, pb.Message) else fields
+
+
+def _plain(name: str, value: Any, model: type[BaseModel]) -> Any:
     if isinstance(value, str | int | float):
         return value
     # The length is checked first: copying a list of millions would stall other requests.
-    if len(value) > (most := _most_items(name)):
-        raise errors.InvalidRequest(f"{name}: must have at most {most} items (got {len(value)})")
+    field = model.model_fields[name]
+    most = next((rule.max_length for rule in field.metadata if hasattr(rule, "max_length")), limits.MAX_PROMPT_CHARS)
+    if len(value) > most:
+        raise errors.InvalidRequest(f"must have at most {most} items (got {len(value)})", name)
     if isinstance(value, Mapping):
         return dict(value)
     if isinstance(value[0], Message):
-        return [{field.name: getattr(item, field.name) for field in item.DESCRIPTOR.fields} for item in value]
+        [kind] = get_args(plain_type(field.annotation))
+        return [_fields(item, kind) for item in value]
     return value[:]
-
-
-def _most_items(name: str) -> int:
-    rules = Request.model_fields[name].metadata
-    return next((rule.max_length for rule in rules if hasattr(rule, "max_length")), limits.MAX_PROMPT_CHARS)
 
 
 def _copy(source: Any, kind: Callable[..., Target], names: Iterable[str], **converted: Any) -> Target:
@@ -65,12 +71,14 @@ def answer_to_proto(answer: Answer) -> pb.GenerateResponse:
 
 def answer_from_proto(message: pb.GenerateResponse) -> Answer:
     usage = _copy(message.usage, Usage, _USAGE) if message.HasField("usage") else None
-    return _copy(message, Answer, _ANSWER, choices=list(map(_choice_from_proto, message.choices)), usage=usage)
+    choices = list(map(_choice_from_proto, message.choices))
+    return _copy(message, Answer, _ANSWER, choices=choices, usage=usage, unenforced=list(message.unenforced))
 
 
 def _choice_to_proto(choice: Choice) -> pb.Choice:
     logprobs, reason = map(_logprob_to_proto, choice.logprobs), _REASON_NUMBERS.get(choice.finish_reason)
-    return _copy(choice, pb.Choice, _CHOICE, logprobs=logprobs, finish_reason=reason)
+    calls = [_copy(call, pb.ToolCall, _CALL) for call in choice.tool_calls]
+    return _copy(choice, pb.Choice, _CHOICE, logprobs=logprobs, finish_reason=reason, tool_calls=calls)
 
 
 def _choice_from_proto(message: pb.Choice) -> Choice:
@@ -82,6 +90,7 @@ def _choice_from_proto(message: pb.Choice) -> Choice:
         logprobs=list(map(_logprob_from_proto, message.logprobs)),
         origins=list(map(Origin, message.origins)),
         finish_reason=REASONS.get(message.finish_reason),
+        tool_calls=[_copy(call, ToolCall.model_construct, _CALL) for call in message.tool_calls],
     )
 
 

@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1dtandem/protos/inference.proto\x12\ttandem.v1\"\x81\x08\n\x0fGenerateRequest\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\x13\n\x06prompt\x18\x02 \x01(\tH\x00\x88\x01\x01\x12$\n\x08messages\x18\x03 \x03(\x0b\x32\x12.tandem.v1.Message\x12\x18\n\x10prompt_token_ids\x18\x04 \x03(\r\x12\x17\n\nmax_tokens\x18\n \x01(\rH\x01\x88\x01\x01\x12\x12\n\nmin_tokens\x18\x0b \x01(\r\x12\x0c\n\x04stop\x18\x0c \x03(\t\x12\x16\n\x0estop_token_ids\x18\r \x03(\r\x12\x12\n\nignore_eos\x18\x0e \x01(\x08\x12\x18\n\x0btemperature\x18\x14 \x01(\x01H\x02\x88\x01\x01\x12\x12\n\x05top_k\x18\x15 \x01(\rH\x03\x88\x01\x01\x12\x12\n\x05top_p\x18\x16 \x01(\x01H\x04\x88\x01\x01\x12\x12\n\x05min_p\x18\x17 \x01(\x01H\x05\x88\x01\x01\x12\x11\n\x04seed\x18\x18 \x01(\x03H\x06\x88\x01\x01\x12\x0e\n\x01n\x18\x19 \x01(\rH\x07\x88\x01\x01\x12\x15\n\x08logprobs\x18\x1a \x01(\rH\x08\x88\x01\x01\x12\x1f\n\x12repetition_penalty\x18\x1e \x01(\x01H\t\x88\x01\x01\x12\x1e\n\x11\x66requency_penalty\x18\x1f \x01(\x01H\n\x88\x01\x01\x12\x1d\n\x10presence_penalty\x18  \x01(\x01H\x0b\x88\x01\x01\x12=\n\nlogit_bias\x18! \x03(\x0b\x32).tandem.v1.GenerateRequest.LogitBiasEntry\x12\x11\n\tbad_words\x18\" \x03(\t\x12\x19\n\x11\x61llowed_token_ids\x18# \x03(\r\x12\x18\n\x0bjson_schema\x18( \x01(\tH\x0c\x88\x01\x01\x12\x12\n\x05regex\x18) \x01(\tH\r\x88\x01\x01\x12\x14\n\x07grammar\x18* \x01(\tH\x0e\x88\x01\x01\x12\x15\n\rallowed_texts\x18+ \x03(\t\x12(\n\nprocessors\x18\x32 \x03(\x0b\x32\x14.tandem.v1.Processor\x12\x19\n\x0c\x64raft_tokens\x18< \x01(\rH\x0f\x88\x01\x01\x12\x12\n\nprediction\x18= \x01(\t\x1a\x30\n\x0eLogitBiasEntry\x12\x0b\n\x03key\x18\x01 \x01(\r\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x42\t\n\x07_promptB\r\n\x0b_max_tokensB\x0e\n\x0c_temperatureB\x08\n\x06_top_kB\x08\n\x06_top_pB\x08\n\x06_min_pB\x07\n\x05_seedB\x04\n\x02_nB\x0b\n\t_logprobsB\x15\n\x13_repetition_penaltyB\x14\n\x12_frequency_penaltyB\x13\n\x11_presence_penaltyB\x0e\n\x0c_json_schemaB\x08\n\x06_regexB\n\n\x08_grammarB\x0f\n\r_draft_tokens\"(\n\x07Message\x12\x0c\n\x04role\x18\x01 \x01(\t\x12\x0f\n\x07\x63ontent\x18\x02 \x01(\t\".\n\tProcessor\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x13\n\x0bparams_json\x18\x02 \x01(\t\"~\n\x10GenerateResponse\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\"\n\x07\x63hoices\x18\x02 \x03(\x0b\x32\x11.tandem.v1.Choice\x12\x1f\n\x05usage\x18\x03 \x01(\x0b\x32\x10.tandem.v1.Usage\x12\x11\n\tworker_id\x18\x04 \x01(\t\"\xd2\x01\n\x06\x43hoice\x12\r\n\x05index\x18\x01 \x01(\r\x12\x0c\n\x04text\x18\x02 \x01(\t\x12\x11\n\ttoken_ids\x18\x03 \x03(\r\x12)\n\x08logprobs\x18\x04 \x03(\x0b\x32\x17.tandem.v1.TokenLogprob\x12.\n\rfinish_reason\x18\x05 \x01(\x0e\x32\x17.tandem.v1.FinishReason\x12\x14\n\x0cmatched_stop\x18\x06 \x01(\t\x12\'\n\x07origins\x18\x07 \x03(\x0e\x32\x16.tandem.v1.TokenOrigin\"f\n\x0cTokenLogprob\x12\x10\n\x08token_id\x18\x01 \x01(\r\x12\x0f\n\x07logprob\x18\x02 \x01(\x02\x12\r\n\x05token\x18\x03 \x01(\x0c\x12$\n\x03top\x18\x04 \x03(\x0b\x32\x17.tandem.v1.TokenLogprob\"\xab\x01\n\x05Usage\x12\x15\n\rprompt_tokens\x18\x01 \x01(\r\x12\x15\n\rcached_tokens\x18\x02 \x01(\r\x12\x19\n\x11\x63ompletion_tokens\x18\x03 \x01(\r\x12\x16\n\x0e\x64rafted_tokens\x18\x04 \x01(\r\x12\x17\n\x0f\x61\x63\x63\x65pted_tokens\x18\x05 \x01(\r\x12\x14\n\x0ctarget_steps\x18\x06 \x01(\r\x12\x12\n\nmigrations\x18\x07 \x01(\r\"W\n\x0fTokenizeRequest\x12\x13\n\x06prompt\x18\x01 \x01(\tH\x00\x88\x01\x01\x12$\n\x08messages\x18\x02 \x03(\x0b\x32\x12.tandem.v1.MessageB\t\n\x07_prompt\"%\n\x10TokenizeResponse\x12\x11\n\ttoken_ids\x18\x01 \x03(\r\"\x17\n\x15ListProcessorsRequest\"F\n\x16ListProcessorsResponse\x12,\n\nprocessors\x18\x01 \x03(\x0b\x32\x18.tandem.v1.ProcessorInfo\"N\n\rProcessorInfo\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x13\n\x0b\x64\x65scription\x18\x02 \x01(\t\x12\x1a\n\x12params_schema_json\x18\x03 \x01(\t\"\x12\n\x10GetStatusRequest\"\xbe\x01\n\x11GetStatusResponse\x12\r\n\x05model\x18\x01 \x01(\t\x12\r\n\x05\x64raft\x18\x02 \x01(\t\x12\x13\n\x0bmax_context\x18\x03 \x01(\r\x12\x17\n\x0fqueued_requests\x18\x04 \x01(\r\x12(\n\x07workers\x18\x05 \x03(\x0b\x32\x17.tandem.v1.WorkerStatus\x12\x12\n\nrouter_pid\x18\x06 \x01(\r\x12\x0f\n\x07version\x18\x07 \x01(\t\x12\x0e\n\x06\x65ngine\x18\x08 \x01(\t\"\x99\x02\n\x0cWorkerStatus\x12\x11\n\tworker_id\x18\x01 \x01(\t\x12\x0c\n\x04host\x18\x02 \x01(\t\x12\x0b\n\x03pid\x18\x03 \x01(\r\x12\x0e\n\x06\x64\x65vice\x18\x04 \x01(\t\x12\r\n\x05ready\x18\x05 \x01(\x08\x12\x18\n\x10running_requests\x18\x06 \x01(\r\x12\x13\n\x0bused_blocks\x18\x07 \x01(\r\x12\x14\n\x0ctotal_blocks\x18\x08 \x01(\r\x12\r\n\x05state\x18\t \x01(\t\x12\x0e\n\x06\x64\x65tail\x18\n \x01(\t\x12\x1b\n\x13\x64\x65vice_memory_bytes\x18\x0b \x01(\x04\x12\x15\n\rfork_failures\x18\x0c \x01(\x04\x12\x13\n\x0bpreemptions\x18\r \x01(\x04\x12\x0f\n\x07node_ip\x18\x0e \x01(\t*z\n\x0bTokenOrigin\x12\x1c\n\x18TOKEN_ORIGIN_UNSPECIFIED\x10\x00\x12\x19\n\x15TOKEN_ORIGIN_ACCEPTED\x10\x01\x12\x1a\n\x16TOKEN_ORIGIN_RECOVERED\x10\x02\x12\x16\n\x12TOKEN_ORIGIN_BONUS\x10\x03*_\n\x0c\x46inishReason\x12\x1d\n\x19\x46INISH_REASON_UNSPECIFIED\x10\x00\x12\x16\n\x12\x46INISH_REASON_STOP\x10\x01\x12\x18\n\x14\x46INISH_REASON_LENGTH\x10\x02\x32\x81\x03\n\tInference\x12\x43\n\x08Generate\x12\x1a.tandem.v1.GenerateRequest\x1a\x1b.tandem.v1.GenerateResponse\x12K\n\x0eGenerateStream\x12\x1a.tandem.v1.GenerateRequest\x1a\x1b.tandem.v1.GenerateResponse0\x01\x12\x43\n\x08Tokenize\x12\x1a.tandem.v1.TokenizeRequest\x1a\x1b.tandem.v1.TokenizeResponse\x12U\n\x0eListProcessors\x12 .tandem.v1.ListProcessorsRequest\x1a!.tandem.v1.ListProcessorsResponse\x12\x46\n\tGetStatus\x12\x1b.tandem.v1.GetStatusRequest\x1a\x1c.tandem.v1.GetStatusResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1dtandem/protos/inference.proto\x12\ttandem.v1\"\x9c\x0b\n\x0fGenerateRequest\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\x13\n\x06prompt\x18\x02 \x01(\tH\x00\x88\x01\x01\x12$\n\x08messages\x18\x03 \x03(\x0b\x32\x12.tandem.v1.Message\x12\x18\n\x10prompt_token_ids\x18\x04 \x03(\r\x12\x1e\n\x05tools\x18\x46 \x03(\x0b\x32\x0f.tandem.v1.Tool\x12\x18\n\x0btool_choice\x18G \x01(\tH\x01\x88\x01\x01\x12\x15\n\rallowed_tools\x18H \x03(\t\x12 \n\x13parallel_tool_calls\x18I \x01(\x08H\x02\x88\x01\x01\x12\x1d\n\x10reasoning_effort\x18J \x01(\tH\x03\x88\x01\x01\x12\x1c\n\x0fthinking_budget\x18K \x01(\rH\x04\x88\x01\x01\x12!\n\x14\x63hat_template_kwargs\x18L \x01(\tH\x05\x88\x01\x01\x12\x1e\n\x16\x63ontinue_final_message\x18M \x01(\x08\x12\"\n\x15\x61\x64\x64_generation_prompt\x18N \x01(\x08H\x06\x88\x01\x01\x12\x17\n\nmax_tokens\x18\n \x01(\rH\x07\x88\x01\x01\x12\x12\n\nmin_tokens\x18\x0b \x01(\r\x12\x0c\n\x04stop\x18\x0c \x03(\t\x12\x16\n\x0estop_token_ids\x18\r \x03(\r\x12\x12\n\nignore_eos\x18\x0e \x01(\x08\x12\x18\n\x0btemperature\x18\x14 \x01(\x01H\x08\x88\x01\x01\x12\x12\n\x05top_k\x18\x15 \x01(\rH\t\x88\x01\x01\x12\x12\n\x05top_p\x18\x16 \x01(\x01H\n\x88\x01\x01\x12\x12\n\x05min_p\x18\x17 \x01(\x01H\x0b\x88\x01\x01\x12\x11\n\x04seed\x18\x18 \x01(\x03H\x0c\x88\x01\x01\x12\x0e\n\x01n\x18\x19 \x01(\rH\r\x88\x01\x01\x12\x15\n\x08logprobs\x18\x1a \x01(\rH\x0e\x88\x01\x01\x12\x1f\n\x12repetition_penalty\x18\x1e \x01(\x01H\x0f\x88\x01\x01\x12\x1e\n\x11\x66requency_penalty\x18\x1f \x01(\x01H\x10\x88\x01\x01\x12\x1d\n\x10presence_penalty\x18  \x01(\x01H\x11\x88\x01\x01\x12=\n\nlogit_bias\x18! \x03(\x0b\x32).tandem.v1.GenerateRequest.LogitBiasEntry\x12\x11\n\tbad_words\x18\" \x03(\t\x12\x19\n\x11\x61llowed_token_ids\x18# \x03(\r\x12\x18\n\x0bjson_schema\x18( \x01(\tH\x12\x88\x01\x01\x12\x12\n\x05regex\x18) \x01(\tH\x13\x88\x01\x01\x12\x14\n\x07grammar\x18* \x01(\tH\x14\x88\x01\x01\x12\x15\n\rallowed_texts\x18+ \x03(\t\x12(\n\nprocessors\x18\x32 \x03(\x0b\x32\x14.tandem.v1.Processor\x12\x19\n\x0c\x64raft_tokens\x18< \x01(\rH\x15\x88\x01\x01\x12\x12\n\nprediction\x18= \x01(\t\x1a\x30\n\x0eLogitBiasEntry\x12\x0b\n\x03key\x18\x01 \x01(\r\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x42\t\n\x07_promptB\x0e\n\x0c_tool_choiceB\x16\n\x14_parallel_tool_callsB\x13\n\x11_reasoning_effortB\x12\n\x10_thinking_budgetB\x17\n\x15_chat_template_kwargsB\x18\n\x16_add_generation_promptB\r\n\x0b_max_tokensB\x0e\n\x0c_temperatureB\x08\n\x06_top_kB\x08\n\x06_top_pB\x08\n\x06_min_pB\x07\n\x05_seedB\x04\n\x02_nB\x0b\n\t_logprobsB\x15\n\x13_repetition_penaltyB\x14\n\x12_frequency_penaltyB\x13\n\x11_presence_penaltyB\x0e\n\x0c_json_schemaB\x08\n\x06_regexB\n\n\x08_grammarB\x0f\n\r_draft_tokens\"\x90\x01\n\x07Message\x12\x0c\n\x04role\x18\x01 \x01(\t\x12\x0f\n\x07\x63ontent\x18\x02 \x01(\t\x12\x19\n\x11reasoning_content\x18\x03 \x01(\t\x12\'\n\ntool_calls\x18\x04 \x03(\x0b\x32\x13.tandem.v1.ToolCall\x12\x14\n\x0ctool_call_id\x18\x05 \x01(\t\x12\x0c\n\x04name\x18\x06 \x01(\t\"R\n\x04Tool\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x13\n\x0b\x64\x65scription\x18\x02 \x01(\t\x12\x17\n\x0fparameters_json\x18\x03 \x01(\t\x12\x0e\n\x06strict\x18\x04 \x01(\x08\"F\n\x08ToolCall\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x11\n\targuments\x18\x03 \x01(\t\x12\r\n\x05index\x18\x04 \x01(\r\".\n\tProcessor\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x13\n\x0bparams_json\x18\x02 \x01(\t\"\x92\x01\n\x10GenerateResponse\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\"\n\x07\x63hoices\x18\x02 \x03(\x0b\x32\x11.tandem.v1.Choice\x12\x1f\n\x05usage\x18\x03 \x01(\x0b\x32\x10.tandem.v1.Usage\x12\x11\n\tworker_id\x18\x04 \x01(\t\x12\x12\n\nunenforced\x18\x05 \x03(\t\"\x96\x02\n\x06\x43hoice\x12\r\n\x05index\x18\x01 \x01(\r\x12\x0c\n\x04text\x18\x02 \x01(\t\x12\x11\n\ttoken_ids\x18\x03 \x03(\r\x12)\n\x08logprobs\x18\x04 \x03(\x0b\x32\x17.tandem.v1.TokenLogprob\x12.\n\rfinish_reason\x18\x05 \x01(\x0e\x32\x17.tandem.v1.FinishReason\x12\x14\n\x0cmatched_stop\x18\x06 \x01(\t\x12\'\n\x07origins\x18\x07 \x03(\x0e\x32\x16.tandem.v1.TokenOrigin\x12\x19\n\x11reasoning_content\x18\x08 \x01(\t\x12\'\n\ntool_calls\x18\t \x03(\x0b\x32\x13.tandem.v1.ToolCall\"f\n\x0cTokenLogprob\x12\x10\n\x08token_id\x18\x01 \x01(\r\x12\x0f\n\x07logprob\x18\x02 \x01(\x02\x12\r\n\x05token\x18\x03 \x01(\x0c\x12$\n\x03top\x18\x04 \x03(\x0b\x32\x17.tandem.v1.TokenLogprob\"\xc5\x01\n\x05Usage\x12\x15\n\rprompt_tokens\x18\x01 \x01(\r\x12\x15\n\rcached_tokens\x18\x02 \x01(\r\x12\x19\n\x11\x63ompletion_tokens\x18\x03 \x01(\r\x12\x16\n\x0e\x64rafted_tokens\x18\x04 \x01(\r\x12\x17\n\x0f\x61\x63\x63\x65pted_tokens\x18\x05 \x01(\r\x12\x14\n\x0ctarget_steps\x18\x06 \x01(\r\x12\x12\n\nmigrations\x18\x07 \x01(\r\x12\x18\n\x10reasoning_tokens\x18\x08 \x01(\r\"\xef\x02\n\x0fTokenizeRequest\x12\x13\n\x06prompt\x18\x01 \x01(\tH\x00\x88\x01\x01\x12$\n\x08messages\x18\x02 \x03(\x0b\x32\x12.tandem.v1.Message\x12\x1e\n\x05tools\x18\x46 \x03(\x0b\x32\x0f.tandem.v1.Tool\x12\x18\n\x0btool_choice\x18G \x01(\tH\x01\x88\x01\x01\x12\x1d\n\x10reasoning_effort\x18J \x01(\tH\x02\x88\x01\x01\x12!\n\x14\x63hat_template_kwargs\x18L \x01(\tH\x03\x88\x01\x01\x12\x1e\n\x16\x63ontinue_final_message\x18M \x01(\x08\x12\"\n\x15\x61\x64\x64_generation_prompt\x18N \x01(\x08H\x04\x88\x01\x01\x42\t\n\x07_promptB\x0e\n\x0c_tool_choiceB\x13\n\x11_reasoning_effortB\x17\n\x15_chat_template_kwargsB\x18\n\x16_add_generation_prompt\"%\n\x10TokenizeResponse\x12\x11\n\ttoken_ids\x18\x01 \x03(\r\"\x17\n\x15ListProcessorsRequest\"F\n\x16ListProcessorsResponse\x12,\n\nprocessors\x18\x01 \x03(\x0b\x32\x18.tandem.v1.ProcessorInfo\"N\n\rProcessorInfo\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x13\n\x0b\x64\x65scription\x18\x02 \x01(\t\x12\x1a\n\x12params_schema_json\x18\x03 \x01(\t\"\x12\n\x10GetStatusRequest\"\xbe\x01\n\x11GetStatusResponse\x12\r\n\x05model\x18\x01 \x01(\t\x12\r\n\x05\x64raft\x18\x02 \x01(\t\x12\x13\n\x0bmax_context\x18\x03 \x01(\r\x12\x17\n\x0fqueued_requests\x18\x04 \x01(\r\x12(\n\x07workers\x18\x05 \x03(\x0b\x32\x17.tandem.v1.WorkerStatus\x12\x12\n\nrouter_pid\x18\x06 \x01(\r\x12\x0f\n\x07version\x18\x07 \x01(\t\x12\x0e\n\x06\x65ngine\x18\x08 \x01(\t\"\x99\x02\n\x0cWorkerStatus\x12\x11\n\tworker_id\x18\x01 \x01(\t\x12\x0c\n\x04host\x18\x02 \x01(\t\x12\x0b\n\x03pid\x18\x03 \x01(\r\x12\x0e\n\x06\x64\x65vice\x18\x04 \x01(\t\x12\r\n\x05ready\x18\x05 \x01(\x08\x12\x18\n\x10running_requests\x18\x06 \x01(\r\x12\x13\n\x0bused_blocks\x18\x07 \x01(\r\x12\x14\n\x0ctotal_blocks\x18\x08 \x01(\r\x12\r\n\x05state\x18\t \x01(\t\x12\x0e\n\x06\x64\x65tail\x18\n \x01(\t\x12\x1b\n\x13\x64\x65vice_memory_bytes\x18\x0b \x01(\x04\x12\x15\n\rfork_failures\x18\x0c \x01(\x04\x12\x13\n\x0bpreemptions\x18\r \x01(\x04\x12\x0f\n\x07node_ip\x18\x0e \x01(\t*z\n\x0bTokenOrigin\x12\x1c\n\x18TOKEN_ORIGIN_UNSPECIFIED\x10\x00\x12\x19\n\x15TOKEN_ORIGIN_ACCEPTED\x10\x01\x12\x1a\n\x16TOKEN_ORIGIN_RECOVERED\x10\x02\x12\x16\n\x12TOKEN_ORIGIN_BONUS\x10\x03*}\n\x0c\x46inishReason\x12\x1d\n\x19\x46INISH_REASON_UNSPECIFIED\x10\x00\x12\x16\n\x12\x46INISH_REASON_STOP\x10\x01\x12\x18\n\x14\x46INISH_REASON_LENGTH\x10\x02\x12\x1c\n\x18\x46INISH_REASON_TOOL_CALLS\x10\x03\x32\x81\x03\n\tInference\x12\x43\n\x08Generate\x12\x1a.tandem.v1.GenerateRequest\x1a\x1b.tandem.v1.GenerateResponse\x12K\n\x0eGenerateStream\x12\x1a.tandem.v1.GenerateRequest\x1a\x1b.tandem.v1.GenerateResponse0\x01\x12\x43\n\x08Tokenize\x12\x1a.tandem.v1.TokenizeRequest\x1a\x1b.tandem.v1.TokenizeResponse\x12U\n\x0eListProcessors\x12 .tandem.v1.ListProcessorsRequest\x1a!.tandem.v1.ListProcessorsResponse\x12\x46\n\tGetStatus\x12\x1b.tandem.v1.GetStatusRequest\x1a\x1c.tandem.v1.GetStatusResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -33,42 +33,46 @@ if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_GENERATEREQUEST_LOGITBIASENTRY']._loaded_options = None
   _globals['_GENERATEREQUEST_LOGITBIASENTRY']._serialized_options = b'8\001'
-  _globals['_TOKENORIGIN']._serialized_start=2583
-  _globals['_TOKENORIGIN']._serialized_end=2705
-  _globals['_FINISHREASON']._serialized_start=2707
-  _globals['_FINISHREASON']._serialized_end=2802
+  _globals['_TOKENORIGIN']._serialized_start=3651
+  _globals['_TOKENORIGIN']._serialized_end=3773
+  _globals['_FINISHREASON']._serialized_start=3775
+  _globals['_FINISHREASON']._serialized_end=3900
   _globals['_GENERATEREQUEST']._serialized_start=45
-  _globals['_GENERATEREQUEST']._serialized_end=1070
-  _globals['_GENERATEREQUEST_LOGITBIASENTRY']._serialized_start=801
-  _globals['_GENERATEREQUEST_LOGITBIASENTRY']._serialized_end=849
-  _globals['_MESSAGE']._serialized_start=1072
-  _globals['_MESSAGE']._serialized_end=1112
-  _globals['_PROCESSOR']._serialized_start=1114
-  _globals['_PROCESSOR']._serialized_end=1160
-  _globals['_GENERATERESPONSE']._serialized_start=1162
-  _globals['_GENERATERESPONSE']._serialized_end=1288
-  _globals['_CHOICE']._serialized_start=1291
-  _globals['_CHOICE']._serialized_end=1501
-  _globals['_TOKENLOGPROB']._serialized_start=1503
-  _globals['_TOKENLOGPROB']._serialized_end=1605
-  _globals['_USAGE']._serialized_start=1608
-  _globals['_USAGE']._serialized_end=1779
-  _globals['_TOKENIZEREQUEST']._serialized_start=1781
-  _globals['_TOKENIZEREQUEST']._serialized_end=1868
-  _globals['_TOKENIZERESPONSE']._serialized_start=1870
-  _globals['_TOKENIZERESPONSE']._serialized_end=1907
-  _globals['_LISTPROCESSORSREQUEST']._serialized_start=1909
-  _globals['_LISTPROCESSORSREQUEST']._serialized_end=1932
-  _globals['_LISTPROCESSORSRESPONSE']._serialized_start=1934
-  _globals['_LISTPROCESSORSRESPONSE']._serialized_end=2004
-  _globals['_PROCESSORINFO']._serialized_start=2006
-  _globals['_PROCESSORINFO']._serialized_end=2084
-  _globals['_GETSTATUSREQUEST']._serialized_start=2086
-  _globals['_GETSTATUSREQUEST']._serialized_end=2104
-  _globals['_GETSTATUSRESPONSE']._serialized_start=2107
-  _globals['_GETSTATUSRESPONSE']._serialized_end=2297
-  _globals['_WORKERSTATUS']._serialized_start=2300
-  _globals['_WORKERSTATUS']._serialized_end=2581
-  _globals['_INFERENCE']._serialized_start=2805
-  _globals['_INFERENCE']._serialized_end=3190
+  _globals['_GENERATEREQUEST']._serialized_end=1481
+  _globals['_GENERATEREQUEST_LOGITBIASENTRY']._serialized_start=1080
+  _globals['_GENERATEREQUEST_LOGITBIASENTRY']._serialized_end=1128
+  _globals['_MESSAGE']._serialized_start=1484
+  _globals['_MESSAGE']._serialized_end=1628
+  _globals['_TOOL']._serialized_start=1630
+  _globals['_TOOL']._serialized_end=1712
+  _globals['_TOOLCALL']._serialized_start=1714
+  _globals['_TOOLCALL']._serialized_end=1784
+  _globals['_PROCESSOR']._serialized_start=1786
+  _globals['_PROCESSOR']._serialized_end=1832
+  _globals['_GENERATERESPONSE']._serialized_start=1835
+  _globals['_GENERATERESPONSE']._serialized_end=1981
+  _globals['_CHOICE']._serialized_start=1984
+  _globals['_CHOICE']._serialized_end=2262
+  _globals['_TOKENLOGPROB']._serialized_start=2264
+  _globals['_TOKENLOGPROB']._serialized_end=2366
+  _globals['_USAGE']._serialized_start=2369
+  _globals['_USAGE']._serialized_end=2566
+  _globals['_TOKENIZEREQUEST']._serialized_start=2569
+  _globals['_TOKENIZEREQUEST']._serialized_end=2936
+  _globals['_TOKENIZERESPONSE']._serialized_start=2938
+  _globals['_TOKENIZERESPONSE']._serialized_end=2975
+  _globals['_LISTPROCESSORSREQUEST']._serialized_start=2977
+  _globals['_LISTPROCESSORSREQUEST']._serialized_end=3000
+  _globals['_LISTPROCESSORSRESPONSE']._serialized_start=3002
+  _globals['_LISTPROCESSORSRESPONSE']._serialized_end=3072
+  _globals['_PROCESSORINFO']._serialized_start=3074
+  _globals['_PROCESSORINFO']._serialized_end=3152
+  _globals['_GETSTATUSREQUEST']._serialized_start=3154
+  _globals['_GETSTATUSREQUEST']._serialized_end=3172
+  _globals['_GETSTATUSRESPONSE']._serialized_start=3175
+  _globals['_GETSTATUSRESPONSE']._serialized_end=3365
+  _globals['_WORKERSTATUS']._serialized_start=3368
+  _globals['_WORKERSTATUS']._serialized_end=3649
+  _globals['_INFERENCE']._serialized_start=3903
+  _globals['_INFERENCE']._serialized_end=4288
 # @@protoc_insertion_point(module_scope)

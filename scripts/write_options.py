@@ -12,6 +12,8 @@ from typing import Any, TypedDict
 
 from pydantic import BaseModel
 
+from tandem.workers.request import Tool
+
 
 class Options(TypedDict, total=False):
     """The fields of a request, as `inference.proto` defines them. `None` leaves a field unset."""
@@ -20,6 +22,8 @@ class Options(TypedDict, total=False):
 # The fields of which `parse_request` takes further forms.
 WIDER = {
     "stop": "str | Sequence[str]",
+    "tools": "Sequence[Tool | Mapping[str, Any]]",
+    "chat_template_kwargs": "str | Mapping[str, Any]",
     "json_schema": "str | Mapping[str, Any]",
     "processors": "Mapping[str, Mapping[str, Any] | BaseModel] | Sequence[str | Mapping[str, Any]]",
 }

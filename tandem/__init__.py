@@ -20,6 +20,12 @@ if TYPE_CHECKING:
         ProcessorInfo as ProcessorInfo,
         Stream as Stream,
     )
+    from tandem.workers.chat_format import (
+        CallSyntax as CallSyntax,
+        ChatFormat as ChatFormat,
+        QuotedArguments as QuotedArguments,
+        TaggedArguments as TaggedArguments,
+    )
     from tandem.workers.config import EngineConfig as EngineConfig
     from tandem.workers.errors import (
         DeadlineExceeded as DeadlineExceeded,
@@ -47,7 +53,7 @@ if TYPE_CHECKING:
         Piece as Piece,
         Progress as Progress,
     )
-    from tandem.workers.request import Request as Request
+    from tandem.workers.request import Message as Message, Request as Request, Tool as Tool, ToolCall as ToolCall
 
 __version__ = "0.1.0"
 
@@ -57,12 +63,13 @@ _MODULES = {
     "cluster.answer": "Choice Usage",
     "cluster.client.results": "AsyncStream Completion ParseError ProcessorInfo Stream",
     "cluster.client.llm": "LLM",
+    "workers.chat_format": "CallSyntax ChatFormat QuotedArguments TaggedArguments",
     "workers.config": "EngineConfig",
     "workers.errors": "DeadlineExceeded InvalidRequest Overloaded ProcessorError RequestError StartupError "
     "TandemError Unauthenticated Unavailable Unimplemented",
     "workers.processors.base": "LogitsProcessor TokenId Tokens",
     "workers.protocol": "Engine EngineStats Failed Finished FinishReason Job Logprob Origin Output Piece Progress",
-    "workers.request": "Request",
+    "workers.request": "Message Request Tool ToolCall",
 }
 
 if not TYPE_CHECKING:  # or a type checker would accept any misspelt name

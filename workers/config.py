@@ -37,6 +37,10 @@ class EngineConfig(BaseModel):
     max_context: int | None = model_flag(
         None, "Most tokens of prompt and answer. Default: the model's, if it fits.", ge=2
     )
+    chat_template: str | None = model_flag(None, "A Jinja file in place of the model's.", metavar="FILE", min_length=1)
+    chat_format: str | None = model_flag(
+        None, "How it writes thoughts and calls. Default: from the template.", metavar="NAME", min_length=1
+    )
     plugins: dict[str, str] = model_flag({}, "A further processor.", "--plugin", metavar="NAME=MODULE:CLASS")
 
     device: Literal["auto", "cpu", "cuda"] = worker_flag("auto", "Where the models run.", metavar="auto|cpu|cuda")

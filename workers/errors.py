@@ -1,5 +1,6 @@
 """Every error that Tandem reports. A request's error carries the name of its gRPC status code."""
 
+import re
 import reprlib
 from typing import ClassVar
 
@@ -15,15 +16,31 @@ class StartupError(TandemError):
 
 
 class RequestError(TandemError):
-    """One request has failed; the others go on."""
+    """One request has failed; the others go on. `field` is the path of the field at fault, if one is."""
 
     code: ClassVar[str] = "INTERNAL"
+
+    def __init__(self, detail: str = "", field: str = "") -> None:
+        super().__init__(f"{field}: {detail}" if field else detail)
+        self.detail, self.field = detail, field.partition(" (")[0]  # a remark may follow the path
 
 
 class InvalidRequest(RequestError):
     """The request is at fault, and would fail again."""
 
     code = "INVALID_ARGUMENT"
+
+
+class ContextLengthExceeded(InvalidRequest):
+    """The prompt leaves no room for an answer."""
+
+
+class FieldError(ValueError):
+    """For a validator of a whole model, to which pydantic gives no field."""
+
+    def __init__(self, detail: str, field: str) -> None:
+        super().__init__(detail)
+        self.field = field
 
 
 class ProcessorError(RequestError):
@@ -60,6 +77,9 @@ class Unauthenticated(RequestError):
     code = "UNAUTHENTICATED"
 
 
+# What pydantic says of Python's types: the branch of a union in a path, and a class in a message.
+_TYPE_TAG = re.compile(r"str|int|float|bool|constrained-\w+|[\w-]*\[.*\]")
+_CLASS_NAME = re.compile(r" or instance of \w+| after validation")
 _SHORT = reprlib.Repr()
 _SHORT.maxstring = _SHORT.maxother = 80
 
@@ -75,12 +95,30 @@ def one_line(error: Exception) -> str:
 
 def explain(error: ValidationError, within: str = "") -> str:
     """The first faults that pydantic found, on one line: the field, the limit and the value."""
+    return "; ".join(f"{field}: {text}" if field else text for field, text in _faults(error, within))
+
+
+def invalid(error: ValidationError) -> InvalidRequest:
+    """The same as an error that carries the first fault's field."""
+    field = _faults(error, "")[0][0]
+    return InvalidRequest(explain(error).removeprefix(f"{field}: "), field)
+
+
+def _faults(error: ValidationError, within: str) -> list[tuple[str, str]]:
     faults = []
     for fault in error.errors(include_url=False)[:3]:
-        parts = [str(p) if str(p).isalnum() or str(p).isidentifier() else quote(p) for p in fault["loc"]]
-        field = ".".join(filter(None, [within, *(part[:80] for part in parts)]))
-        text = fault["msg"].removeprefix("Value error, ")
-        if parts and fault["type"] != "missing":
+        is_key = fault["type"] == "extra_forbidden"
+        path = [p for p in fault["loc"] if (is_key and p is fault["loc"][-1]) or not _TYPE_TAG.fullmatch(str(p))]
+        parts = [str(p) if str(p).isalnum() or str(p).isidentifier() else quote(p) for p in path]
+        text = _CLASS_NAME.sub("", fault["msg"].removeprefix("Value error, ")).replace("Tuple should", "List should")
+        if isinstance(cause := fault.get("ctx", {}).get("error"), FieldError):
+            parts.append(cause.field)
+        elif parts and fault["type"] != "missing":
             text += f" (got {quote(fault['input'])})"
-        faults.append(f"{field}: {text}" if field else text)
-    return "; ".join(faults)
+        faults.append(
+            (
+                ".".join(filter(None, [within, *(part[:80] for part in parts)])),
+                text.replace("valid tuple", "valid list"),
+            )
+        )
+    return faults

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import ClassVar, Protocol
 
+from tandem.workers.chat_format import AnswerLayout
 from tandem.workers.config import EngineConfig
 from tandem.workers.errors import RequestError
 from tandem.workers.request import Request
@@ -30,6 +31,8 @@ class Job:
     max_tokens: int  # the request's, or what the context leaves if that is less
     prediction: tuple[int, ...] = ()
     progress: tuple[Progress, ...] = ()  # one per choice when the job is resumed, else empty
+    layout: AnswerLayout | None = None  # set if the answer may have a thought or calls; the gateway parses them
+    unenforced: tuple[str, ...] = ()  # what the grammar leaves out of the tools' schemas
 
 
 class FinishReason(IntEnum):

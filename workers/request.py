@@ -9,10 +9,14 @@ from typing import Annotated, Any, Self, TypeVar
 from pydantic import BaseModel, BeforeValidator, ConfigDict, FailFast, Field, ValidationError, model_validator
 
 from tandem.workers import limits
-from tandem.workers.errors import InvalidRequest, explain
+from tandem.workers.chat_format import NAME_CHARS
+from tandem.workers.errors import FieldError, invalid, quote
 from tandem.workers.fields import FlagGroup
 
 INPUTS = ("prompt", "messages", "prompt_token_ids")
+TEMPLATE_FIELDS = ("chat_template_kwargs", "reasoning_effort", "continue_final_message", "add_generation_prompt")
+TOOL_FIELDS = ("tools", "tool_choice", "allowed_tools", "parallel_tool_calls")
+EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 CONSTRAINTS = ("json_schema", "regex", "grammar", "allowed_texts")
 
 Item = TypeVar("Item")
@@ -24,6 +28,8 @@ Bias = Annotated[float, Field(ge=-limits.MAX_LOGIT_BIAS, le=limits.MAX_LOGIT_BIA
 PromptText = Annotated[str, Field(max_length=limits.MAX_PROMPT_CHARS)]
 ConstraintText = Annotated[str, Field(max_length=limits.MAX_CONSTRAINT_CHARS)]
 StopText = Annotated[str, Field(min_length=1, max_length=limits.MAX_STOP_CHARS)]
+ToolName = Annotated[str, Field(pattern=f"^[{NAME_CHARS}]{{1,128}}$")]
+CallId = Annotated[str, Field(max_length=limits.MAX_REQUEST_ID_CHARS)]
 BadWord = Annotated[str, Field(min_length=1, max_length=limits.MAX_BAD_WORD_CHARS)]
 
 
@@ -36,6 +42,7 @@ def check_size(value: Any, most: int, what: str) -> Any:
 
 FEW_BIASES = BeforeValidator(lambda value: check_size(value, limits.MAX_LOGIT_BIASES, "items"))
 _stops, _sampling, _rules, _speculation = map(FlagGroup, ("Where to stop", "Sampling", "Rules", "Speculation"))
+_chat = FlagGroup("Conversation")
 
 
 class _Strict(BaseModel):
@@ -47,9 +54,46 @@ class _Strict(BaseModel):
         return check_size(fields, limits.MAX_FIELDS, "fields")
 
 
+class Tool(_Strict):
+    """A function that the model may call."""
+
+    name: ToolName
+    description: PromptText = ""
+    parameters_json: PromptText = ""
+    strict: bool = False
+
+
+class ToolCall(_Strict):
+    """A call in an answer or in an earlier turn. In a stream, more of the call at `index`."""
+
+    id: CallId = ""
+    name: ToolName = ""
+    arguments: PromptText = ""
+    index: Count = 0
+
+
 class Message(_Strict):
     role: str = Field(min_length=1, max_length=64)
-    content: PromptText
+    content: PromptText = ""
+    reasoning_content: PromptText = ""
+    tool_calls: Several[ToolCall] = Field(default=(), max_length=limits.MAX_TOOLS)
+    tool_call_id: CallId = ""
+    name: str = Field(default="", max_length=limits.MAX_REQUEST_ID_CHARS)
+
+    @property
+    def size(self) -> int:
+        return len(self.content) + len(self.reasoning_content) + sum(len(call.arguments) for call in self.tool_calls)
+
+    @model_validator(mode="after")
+    def _check_role(self) -> Self:
+        for name in ("tool_calls", "reasoning_content"):
+            if getattr(self, name) and self.role != "assistant":
+                raise FieldError(f"only an assistant's message can have this (got the role {quote(self.role)})", name)
+        if "content" not in self.model_fields_set and self.role != "assistant":
+            raise FieldError("only an assistant's message can be without it", "content")
+        if not all(call.name for call in self.tool_calls):
+            raise FieldError("each needs a name", "tool_calls")
+        return self
 
 
 class Processor(_Strict):
@@ -67,6 +111,22 @@ class Request(_Strict):
     prompt: PromptText | None = None
     messages: Several[Message] = Field(default=(), max_length=limits.MAX_MESSAGES)
     prompt_token_ids: Several[TokenId] = ()
+
+    tools: Several[Tool] = _chat(
+        (), "A tool, or a list of them.", "--tool", metavar="JSON|@FILE", max_length=limits.MAX_TOOLS
+    )
+    tool_choice: ToolName | None = _chat(None, "auto, none, required, or the tool to call.", metavar="CHOICE")
+    allowed_tools: Several[ToolName] = _chat((), "Call only these of the tools.", max_length=limits.MAX_TOOLS)
+    parallel_tool_calls: bool | None = _chat(
+        None, "Allow several calls in a turn.", "--parallel-tool-calls/--no-parallel-tool-calls"
+    )
+    reasoning_effort: str | None = _chat(None, f"{', '.join(EFFORTS)}. Unset: the template's.", metavar="LEVEL")
+    thinking_budget: Count | None = _chat(None, "Close the thought after this many tokens.")
+    chat_template_kwargs: str | None = _chat(
+        None, "Variables for the chat template.", metavar="JSON|@FILE", max_length=limits.MAX_PARAMS_CHARS
+    )
+    continue_final_message: bool = False
+    add_generation_prompt: bool | None = None
 
     max_tokens: int | None = _stops(
         None, "Most tokens. Unset: until the end token or the context's end.", ge=1, lt=2**32
@@ -123,12 +183,19 @@ class Request(_Strict):
         try:
             return cls.model_validate(fields)
         except ValidationError as error:
-            raise InvalidRequest(explain(error)) from None
+            raise invalid(error) from None
 
     @property
     def constraint(self) -> str | None:
         """The name of the field that constrains the answer's form, if one does."""
         return next(iter(self.given(*CONSTRAINTS)), None)
+
+    @property
+    def callable_tools(self) -> list[str]:
+        """The names of those that the answer may call."""
+        if self.tool_choice not in (None, "auto", "required"):
+            return [] if self.tool_choice == "none" else [self.tool_choice]
+        return [tool.name for tool in self.tools if not self.allowed_tools or tool.name in self.allowed_tools]
 
     def given(self, *names: str) -> list[str]:
         """Those of `names` (by default, of all fields) that differ from their defaults."""
@@ -141,17 +208,46 @@ class Request(_Strict):
         if len(inputs) != 1:
             raise ValueError(f"set exactly one of {', '.join(INPUTS)} (got {' and '.join(inputs) or 'none'})")
         if self.prompt == "":
-            raise ValueError("prompt: must hold at least 1 character (got '')")
+            raise FieldError("must hold at least 1 character (got '')", "prompt")
         if len(constraints) > 1:
             raise ValueError(f"set at most one of {', '.join(CONSTRAINTS)} (got {' and '.join(constraints)})")
-        if constraints and (clashes := self.given("stop", "ignore_eos")):
-            raise ValueError(f"{clashes[0]}: cannot be combined with {constraints[0]}, which decides the end")
+        if constraints and self.ignore_eos:
+            raise FieldError(f"cannot be combined with {constraints[0]}, which decides the end", "ignore_eos")
         if self.max_tokens is not None and self.min_tokens > self.max_tokens:
-            raise ValueError(f"min_tokens: must be at most max_tokens, {self.max_tokens} (got {self.min_tokens})")
+            raise FieldError(f"must be at most max_tokens, {self.max_tokens} (got {self.min_tokens})", "min_tokens")
         for name, size, limit in (
-            ("messages", sum(len(message.content) for message in self.messages), limits.MAX_PROMPT_CHARS),
+            ("messages", sum(message.size for message in self.messages), limits.MAX_PROMPT_CHARS),
+            (
+                "tools",
+                sum(len(tool.description + tool.parameters_json) for tool in self.tools),
+                limits.MAX_PROMPT_CHARS,
+            ),
             ("allowed_texts", sum(map(len, self.allowed_texts)), limits.MAX_CONSTRAINT_CHARS),
         ):
             if size > limit:
-                raise ValueError(f"{name}: must hold at most {limit} characters in all (got {size})")
+                raise FieldError(f"must hold at most {limit} characters in all (got {size})", name)
+        return self
+
+    @model_validator(mode="after")
+    def _check_conversation(self) -> Self:
+        if not self.messages and (given := self.given(*TEMPLATE_FIELDS, *TOOL_FIELDS, "thinking_budget")):
+            raise FieldError("needs messages, as a prompt is continued without the chat template", given[0])
+        if self.reasoning_effort not in (None, *EFFORTS):
+            text = f"must be one of {', '.join(EFFORTS)} (got {quote(self.reasoning_effort)})"
+            raise FieldError(text, "reasoning_effort")
+        if self.continue_final_message and self.add_generation_prompt:
+            raise FieldError("cannot be combined with continue_final_message", "add_generation_prompt")
+        if self.continue_final_message and self.messages[-1].tool_calls:
+            raise FieldError("cannot continue a message that has tool_calls", "continue_final_message")
+        names = [tool.name for tool in self.tools]
+        if twice := [name for place, name in enumerate(names) if name in names[:place]]:
+            raise FieldError(f"each needs a name of its own (got {quote(twice[0])} twice)", "tools")
+        named = [] if self.tool_choice in (None, "auto", "none", "required") else [self.tool_choice]
+        for field, chosen in (("tool_choice", named), ("allowed_tools", self.allowed_tools)):
+            if unknown := [name for name in chosen if name not in names]:
+                raise FieldError(f"{quote(unknown[0])} is not among the tools, {quote(names)}", field)
+        if self.tool_choice == "required" and not names:
+            raise FieldError("'required' needs at least one tool (got none)", "tool_choice")
+        if self.callable_tools and (clashes := self.given("regex", "grammar", "allowed_texts", "ignore_eos")):
+            raise FieldError("cannot be combined with tools, whose grammar decides the answer's form", clashes[0])
         return self

@@ -186,8 +186,11 @@ def _parse(kind: type[M], data: bytes) -> M:
         message = kind.FromString(data)
     except DecodeError:
         raise InvalidRequest(f"the message is not a valid {kind.__name__}; its strings must be UTF-8") from None
-    nested = (*getattr(message, "processors", ())[: limits.MAX_PROCESSORS], *message.messages[: limits.MAX_MESSAGES])  # type: ignore[attr-defined]
-    for part in (message, *nested):
+    asked: Any = message
+    turns = asked.messages[: limits.MAX_MESSAGES]
+    calls = (call for turn in turns for call in turn.tool_calls[: limits.MAX_TOOLS])
+    processors = getattr(message, "processors", ())[: limits.MAX_PROCESSORS]
+    for part in (message, *processors, *asked.tools[: limits.MAX_TOOLS], *turns, *calls):
         if len(unknown := UnknownFieldSet(part)):
             raise Unimplemented(
                 f"field {unknown[0].field_number} of {part.DESCRIPTOR.name} is not known to this server's release"

@@ -15,13 +15,16 @@ from tandem.workers.errors import InvalidRequest, RequestError
 def chat(
     system: System = None, color: Color = False, quiet: Quiet = False, *, options: dict[str, Any], client: Client
 ) -> None:
-    """Talk with a running server. Ctrl-C stops an answer, /clear starts afresh, /exit or Ctrl-D leaves."""
+    """Talk with a running server. Ctrl-C stops an answer, /clear starts afresh, /exit or Ctrl-D leaves.
+
+    With --tool, you type the result of each call.
+    """
     model, interactive = client.status().model, sys.stdin.isatty()
     if interactive:
         with contextlib.suppress(ImportError):
             import readline  # noqa: F401  # gives input() a history and line editing
         print(f"Talking with {model!r}. /clear starts afresh, /exit leaves.", file=sys.stderr)
-    messages = system_messages(system)
+    messages: list[Any] = system_messages(system)
     options["logprobs"] = 0 if color else None
     while (line := _next_line("> " if interactive else "")) != "/exit":
         if line == "/clear":
@@ -29,8 +32,15 @@ def chat(
         elif line:
             asked = [*messages, {"role": "user", "content": line}]
             try:
-                answer = show(client.stream(asked, **options), color=color, stats=not quiet)
-                messages = [*asked, {"role": "assistant", "content": answer.text}]
+                while (
+                    answer := show(client.stream(asked, **options), color=color, stats=not quiet)
+                ).finish_reason == "tool_calls":
+                    asked.append(answer.message)
+                    for call in answer.tool_calls:
+                        if (result := _next_line(f"{call.name} returns> " if interactive else "")) == "/exit":
+                            return
+                        asked.append({"role": "tool", "tool_call_id": call.id, "content": result})
+                messages = [*asked, answer.message.model_copy(update={"tool_calls": ()})]  # any call here was cut off
             except (KeyboardInterrupt, RequestError) as error:
                 if not interactive:
                     raise

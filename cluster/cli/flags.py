@@ -84,5 +84,5 @@ def _parameter(name: str, field: FieldInfo, flag: Flag) -> Parameter:
         text += f" Default: {str(field.default).removesuffix('.0')}."
     names = flag.names or [f"--{long_name}"]
     option = typer.Option(*names, help=text, metavar=flag.metavar, rich_help_panel=flag.panel, show_default=False)
-    default = False if kind is bool else None
+    default = False if kind is bool and "/" not in names[0] else None  # --x/--no-x has three states
     return Parameter(name, Parameter.POSITIONAL_OR_KEYWORD, default=default, annotation=Annotated[kind, option])

@@ -43,14 +43,18 @@ def connect_async(server: str, tls: bool, tls_ca: Path | None, **others: Any) ->
 def request_options(**options: Any) -> dict[str, Any]:
     """The flags that were given, as `Options`. The keys of a batch's results hash this, so its form is fixed."""
     for name, _, flag in flagged(Request):
-        if options[name] and str(flag.metavar).endswith("@FILE"):
+        if isinstance(options[name], str) and str(flag.metavar).endswith("@FILE"):
             options[name] = _text_or_file(options[name])
     options["processors"] = [_processor(entry) for entry in options["processors"] or ()]
     biases = [_bias(entry) for entry in options["logit_bias"] or ()]
     options["logit_bias"] = dict(biases)
     if twice := [token_id for token_id, bias in biases if repr(options["logit_bias"][token_id]) != repr(bias)]:
         raise InvalidRequest(f"--logit-bias: token {twice[0]} was given two biases: keep one")
-    return {name: value for name, value in options.items() if value is not False and value not in (None, [], {})}
+    options["tools"] = [tool for entry in options["tools"] or () for tool in _tools(entry)]
+    given = {name: value for name, value in options.items() if value not in (None, [], {})}
+    return {
+        name: value for name, value in given.items() if value is not False or Request.model_fields[name].default is None
+    }
 
 
 def _text_or_file(value: str) -> str:
@@ -61,6 +65,16 @@ def _text_or_file(value: str) -> str:
     except (OSError, UnicodeDecodeError) as error:
         cause = error.strerror if isinstance(error, OSError) else "it is not UTF-8"
         raise InvalidRequest(f"cannot read {quote(value[1:])}: {cause}") from None
+
+
+def _tools(entry: str) -> list[Any]:
+    try:
+        tools = json.loads(_text_or_file(entry))
+    except (ValueError, RecursionError):
+        raise InvalidRequest(
+            f'must be JSON, like \'{{"name": "now"}}\', or @FILE (got {quote(entry)})', "--tool"
+        ) from None
+    return tools if isinstance(tools, list) else [tools]
 
 
 def _processor(entry: str) -> dict[str, str]:

@@ -44,6 +44,7 @@ class Painter:
     def __call__(self, piece: tandem.Choice[Any]) -> str:
         pairs = zip(piece.logprobs, piece.origins, strict=False)
         self._tokens.extend((entry.token, origin.name) for entry, origin in pairs)
+        self._origins_of_bytes(piece.reasoning_content.encode())  # which is not painted
         origins = iter(self._origins_of_bytes(piece.text.encode()))
         by_char = [(char, [next(origins, "") for _ in char.encode()][-1]) for char in piece.text]
         runs = groupby(by_char, key=lambda pair: pair[1])
@@ -66,21 +67,35 @@ class Painter:
 
 
 def show(stream: tandem.Stream[Any], *, color: bool, stats: bool) -> tandem.Completion[Any]:
-    """Print the first choice as it comes and any others after it, then a line of figures on standard error."""
+    """Print the first choice as it comes, then any others. Thoughts and figures go to standard error."""
     start, first_at, painter, last = time.perf_counter(), None, Painter(), "\n"
+    is_thinking = False
     try:
         for piece in stream:
             first_at = first_at or time.perf_counter()
             for choice in piece.choices:
                 if choice.index == 0:
+                    if choice.reasoning_content:
+                        print(as_text(choice.reasoning_content), end="", file=sys.stderr, flush=True)
+                        is_thinking = True
+                    if is_thinking and (choice.text or choice.finish_reason):
+                        print("\n", file=sys.stderr, flush=True)
+                        is_thinking = False
                     print(painter(choice) if color else as_text(choice.text), end="", flush=True)
                     last = choice.text or last
     finally:
         stream.close()
         print(end="" if last.endswith("\n") else "\n", flush=True)
     seconds, whole = time.perf_counter() - start, stream.result()
-    for choice in whole.choices[1:]:
-        print(f"--- choice {choice.index}\n{Painter()(choice) if color else as_text(choice.text)}")
+    for choice in whole.choices:
+        if choice.index:
+            if choice.reasoning_content:
+                print(as_text(choice.reasoning_content), end="\n\n", file=sys.stderr)
+            print(f"--- choice {choice.index}\n{Painter()(choice) if color else as_text(choice.text)}")
+        for call in choice.tool_calls:
+            print(as_text(f"{call.name}({call.arguments})"))
+    if whole.unenforced:
+        print(as_text(f"Not enforced: {', '.join(whole.unenforced)}"), file=sys.stderr)
     if color:
         print(*(paint(origin.lower(), origin) for origin in _COLORS), file=sys.stderr)
     if stats:

@@ -47,6 +47,7 @@ class LLM(Calls):
         engine = SpeculativeEngine()
         engine.setup(self.config)
         self._preprocessor = engine.preprocessor
+        self.chat_format = self._preprocessor.chat.format.name
         self._engine: Engine | None = engine
         self._lock = threading.Lock()
         self._running: dict[str, _PendingAnswer] = {}
@@ -66,9 +67,9 @@ class LLM(Calls):
                 raise InvalidRequest(f"prompts[{index}]: {error}") from None
         return [completion_of(whole, schema) for whole in self._run(jobs)]
 
-    def tokenize(self, prompt: str | Messages) -> list[int]:
+    def tokenize(self, prompt: str | Messages, **options: Unpack[Options]) -> list[int]:
         """The ids that the model would see, with the chat template's for a list of messages."""
-        return list(self._preprocessor.tokenize(build_request(prompt, {})))
+        return list(self._preprocessor.tokenize(build_request(prompt, options)))
 
     def processors(self) -> list[ProcessorInfo]:
         """The processors that a request may name."""
@@ -100,7 +101,7 @@ class LLM(Calls):
             if self._engine is None:
                 raise Unavailable("this LLM is closed")
             self._engine.add(job)
-            self._running[job.id] = pending = _PendingAnswer(JobProgress(job))
+            self._running[job.id] = pending = _PendingAnswer(JobProgress(job, self._preprocessor.parsers(job)))
             return pending
 
     def _parts(self, pending: _PendingAnswer) -> Iterator[Answer]:

@@ -5,11 +5,22 @@ from typing import Any, TypedDict
 
 from pydantic import BaseModel
 
+from tandem.workers.request import Tool
+
 
 class Options(TypedDict, total=False):
     """The fields of a request, as `inference.proto` defines them. `None` leaves a field unset."""
 
     request_id: str | None
+    tools: Sequence[Tool | Mapping[str, Any]] | None
+    tool_choice: str | None
+    allowed_tools: Sequence[str] | None
+    parallel_tool_calls: bool | None
+    reasoning_effort: str | None
+    thinking_budget: int | None
+    chat_template_kwargs: str | Mapping[str, Any] | None
+    continue_final_message: bool | None
+    add_generation_prompt: bool | None
     max_tokens: int | None
     min_tokens: int | None
     stop: str | Sequence[str] | None

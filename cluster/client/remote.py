@@ -48,9 +48,9 @@ class Client(_Remote, Calls):
         self._channel = self._endpoint.channel(grpc)
         self._stub = InferenceStub(self._channel)
 
-    def tokenize(self, prompt: str | Messages) -> list[int]:
+    def tokenize(self, prompt: str | Messages, **options: Unpack[Options]) -> list[int]:
         """The ids that the model would see, with the chat template's for a list of messages."""
-        return list(self._call(self._stub.Tokenize, _tokenize_message(prompt)).token_ids)
+        return list(self._call(self._stub.Tokenize, _tokenize_message(prompt, options)).token_ids)
 
     def processors(self) -> list[ProcessorInfo]:
         """The processors that a request may name."""
@@ -112,9 +112,9 @@ class AsyncClient(_Remote):
         """Answer a request that is already built."""
         return completion_of(await self._answer(request))
 
-    async def tokenize(self, prompt: str | Messages) -> list[int]:
+    async def tokenize(self, prompt: str | Messages, **options: Unpack[Options]) -> list[int]:
         """The ids that the model would see, with the chat template's for a list of messages."""
-        reply = await self._call(self._stub.Tokenize, _tokenize_message(prompt))
+        reply = await self._call(self._stub.Tokenize, _tokenize_message(prompt, options))
         return list(reply.token_ids)
 
     async def processors(self) -> list[ProcessorInfo]:
@@ -149,5 +149,7 @@ class AsyncClient(_Remote):
             return await method(message, **self._endpoint.call)
 
 
-def _tokenize_message(prompt: str | Messages) -> pb.TokenizeRequest:
-    return pb.TokenizeRequest(**build_request(prompt, {}).model_dump(include={"prompt", "messages"}))
+def _tokenize_message(prompt: str | Messages, options: Options) -> pb.TokenizeRequest:
+    """With those of the options that can change a prompt."""
+    names = set(pb.TokenizeRequest.DESCRIPTOR.fields_by_name)
+    return pb.TokenizeRequest(**build_request(prompt, options).model_dump(include=names, exclude_defaults=True))

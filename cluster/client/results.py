@@ -10,6 +10,7 @@ from pydantic import BaseModel, ValidationError
 from tandem.cluster.answer import Answer, Choice, Parsed, Reason, Usage, finite, join
 from tandem.workers.errors import TandemError, explain
 from tandem.workers.protocol import Logprob
+from tandem.workers.request import Message, ToolCall
 
 
 @dataclass(slots=True)
@@ -22,6 +23,18 @@ class Completion(Answer, Generic[Parsed]):
     @property
     def text(self) -> str:
         return self._first.text
+
+    @property
+    def reasoning_content(self) -> str:
+        return self._first.reasoning_content
+
+    @property
+    def tool_calls(self) -> list[ToolCall]:
+        return self._first.tool_calls
+
+    @property
+    def message(self) -> Message:
+        return self._first.message
 
     @property
     def token_ids(self) -> list[int]:
@@ -41,6 +54,8 @@ class Completion(Answer, Generic[Parsed]):
             {
                 "index": choice.index,
                 "text": choice.text,
+                "reasoning_content": choice.reasoning_content,
+                "tool_calls": [call.model_dump() for call in choice.tool_calls],
                 "token_ids": choice.token_ids,
                 "finish_reason": choice.finish_reason,
                 "matched_stop": choice.matched_stop,
@@ -49,8 +64,8 @@ class Completion(Answer, Generic[Parsed]):
             }
             for choice in self.choices
         ]
-        usage = asdict(self.usage)
-        return {"request_id": self.request_id, "choices": choices, "usage": usage, "worker_id": self.worker_id}
+        whole = {"request_id": self.request_id, "choices": choices, "usage": asdict(self.usage)}
+        return whole | {"worker_id": self.worker_id, "unenforced": self.unenforced}
 
     @property
     def _first(self) -> Choice[Parsed]:
@@ -88,10 +103,12 @@ def processor_infos(known: Iterable[Any]) -> list[ProcessorInfo]:
 def completion_of(source: Answer, schema: type[BaseModel] | None = None) -> Completion[Any]:
     """The answer as users get it. With a `schema`, each choice is parsed, or `ParseError` is raised."""
     choices = [replace(choice) for choice in source.choices]
-    completion = Completion(source.request_id, choices, source.usage or Usage(), source.worker_id)
+    completion = Completion(source.request_id, choices, source.usage or Usage(), source.worker_id, source.unenforced)
     if schema is None:
         return completion
     for choice in completion.choices:
+        if choice.tool_calls:
+            continue
         try:
             choice.parsed = schema.model_validate_json(choice.text)
         except ValidationError as error:

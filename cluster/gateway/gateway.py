@@ -11,6 +11,7 @@ import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict
+from functools import partial
 from typing import TYPE_CHECKING, TypeVar
 
 import tandem
@@ -92,7 +93,10 @@ class Gateway:
                 capabilities.check(request)
                 if not has_arrived:
                     arrival.enter_context(self.arrival())
-                job = await self._in_executor(preprocessor.prepare, request)
+                prepare = partial(
+                    preprocessor.prepare, constrains_after_thought="thinking_budget" in capabilities.honours
+                )
+                job = await self._in_executor(prepare, request)
             except RequestError as error:
                 self.count_refusal(error, request.request_id)
                 raise
@@ -104,6 +108,7 @@ class Gateway:
                 can_resume=capabilities.can_resume,
                 arrived=arrived,
                 parked=self._parked,
+                parsers=preprocessor.parsers(job),
             )
             self._streams.add(stream)
             try:
@@ -196,8 +201,8 @@ class Gateway:
             self._arriving -= 1
 
     async def _in_executor(self, work: Callable[[Request], T], request: Request) -> T:
-        size = len(request.prompt or "") + len(request.prediction) + sum(len(m.content) for m in request.messages)
-        heavy = size > LIGHT_CHARS or request.processors or request.bad_words or request.constraint
+        size = len(request.prompt or "") + len(request.prediction) + sum(m.size for m in request.messages)
+        heavy = size > LIGHT_CHARS or request.processors or request.bad_words or request.constraint or request.tools
         executor = self._long_executor if size > LONG_CHARS else self._heavy_executor if heavy else self._light_executor
         return await asyncio.get_running_loop().run_in_executor(executor, work, request)
 

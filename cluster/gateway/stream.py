@@ -4,7 +4,7 @@ import asyncio
 import pickle
 import time
 from collections import deque
-from collections.abc import AsyncIterable, Callable
+from collections.abc import AsyncIterable, Callable, Sequence
 from typing import TYPE_CHECKING, Self
 
 from tandem.cluster.answer import Answer, JobProgress, join
@@ -17,6 +17,7 @@ from tandem.workers.protocol import Failed, Job, Output, Piece
 
 if TYPE_CHECKING:
     from tandem.cluster.gateway.router_link import RouterLink
+    from tandem.workers.frontend.chat.parser import AnswerParser
 
 # With this many tokens and logprobs unread, a request leaves its worker until its client has caught up.
 MAX_UNREAD = 8192
@@ -36,12 +37,13 @@ class Stream:
         can_resume: bool = True,
         arrived: float | None = None,
         parked: "dict[Stream, None] | None" = None,
+        parsers: Sequence["AnswerParser"] = (),
     ) -> None:
         """`parked` is the gateway's: its streams that wait only for their clients, oldest first."""
         self._parked = {} if parked is None else parked
         self.job = job
         self.request_id = job.request.request_id
-        self.progress = JobProgress(job)
+        self.progress = JobProgress(job, parsers)
         self.code = ""  # the name of the gRPC status that it closed with
         self.arrived = time.monotonic() if arrived is None else arrived
         self.first_token_at = self.last_token_at = 0.0

@@ -40,7 +40,9 @@ def pin_revision(settings: Settings) -> EngineConfig:
 def load_preprocessor(config: EngineConfig) -> Preprocessor:
     from tandem.workers.frontend.preprocessor import Preprocessor
 
-    return Preprocessor.load(config)
+    preprocessor = Preprocessor.load(config)
+    log.info("chat format: %s", preprocessor.chat.describe())
+    return preprocessor
 
 
 def download(settings: Settings, config: EngineConfig) -> Preprocessor | None:

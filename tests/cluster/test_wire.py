@@ -10,7 +10,7 @@ from tandem.protos import inference_pb2 as pb
 from tandem.workers import request as request_module
 from tandem.workers.fields import plain_type
 from tandem.workers.protocol import Logprob, Origin
-from tandem.workers.request import Message, Processor, Request
+from tandem.workers.request import Message, Processor, Request, Tool, ToolCall
 
 
 def proto_type(field):
@@ -23,7 +23,14 @@ def proto_type(field):
 
 
 @pytest.mark.parametrize(
-    ("model", "message"), [(Request, pb.GenerateRequest), (Message, pb.Message), (Processor, pb.Processor)]
+    ("model", "message"),
+    [
+        (Request, pb.GenerateRequest),
+        (Message, pb.Message),
+        (Processor, pb.Processor),
+        (Tool, pb.Tool),
+        (ToolCall, pb.ToolCall),
+    ],
 )
 def test_a_request_has_exactly_the_fields_and_types_of_the_proto(model, message):
     declared = {name: plain_type(field.annotation) for name, field in model.model_fields.items()}
@@ -46,6 +53,13 @@ def test_an_answer_has_exactly_the_fields_of_the_proto():
     [
         {"prompt": "é", "temperature": 0, "seed": 0, "logprobs": 0, "draft_tokens": 0, "top_k": 0, "json_schema": ""},
         {"messages": [{"role": "user", "content": ""}], "processors": [{"name": "a"}], "n": 2, "seed": -1},
+        {
+            "messages": [{"role": "assistant", "reasoning_content": "r", "tool_calls": [{"id": "1", "name": "f"}]}],
+            "tools": [{"name": "f", "strict": True}],
+            "parallel_tool_calls": False,
+            "add_generation_prompt": False,
+            "thinking_budget": 0,
+        },
         {"prompt_token_ids": [0, 5], "logit_bias": {0: -1.5}, "stop": ["a", "b"], "ignore_eos": True},
     ],
 )
@@ -60,7 +74,9 @@ def test_a_request_crosses_the_wire_unchanged_and_zero_stays_a_value(fields):
 def test_an_answer_crosses_the_wire_unchanged():
     logprob = Logprob(7, -0.5, b"\xff", (Logprob(0, -math.inf, b""),))
     choices = [Choice(0, "a"), Choice(1, "é", [7], [logprob], [Origin.RECOVERED], "stop", "x")]
-    for answer in (Answer("id", choices, Usage(1, 2, 3, 4, 5, 6, 7), "w"), Answer("id", choices)):
+    calls = [ToolCall(id="1", name="f", arguments="{"), ToolCall(index=1, arguments="}")]
+    choices.append(Choice(2, finish_reason="tool_calls", reasoning_content="r", tool_calls=calls))
+    for answer in (Answer("id", choices, Usage(1, 2, 3, 4, 5, 6, 7, 8), "w", ["f: not"]), Answer("id", choices)):
         assert wire.answer_from_proto(wire.answer_to_proto(answer)) == answer
 
 

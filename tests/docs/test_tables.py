@@ -36,7 +36,12 @@ def test_every_setting_is_listed_with_its_default():
 def test_every_field_of_a_request_is_listed_with_its_flag():
     stated = {name: flag for name, flag, _ in rows("configuration", "field")}
     assert stated == {name: ", ".join(flags("generate").get(name, ())) for name in Request.model_fields}
-    assert {name for name, flag in stated.items() if not flag} == {"request_id", *INPUTS}
+    assert {name for name, flag in stated.items() if not flag} == {
+        "request_id",
+        *INPUTS,
+        "continue_final_message",
+        "add_generation_prompt",
+    }
 
 
 def test_every_limit_is_listed_with_its_value():

@@ -2,15 +2,18 @@
 
 import codecs
 from collections.abc import Sequence
+from functools import reduce
 
 _Utf8 = codecs.getincrementaldecoder("utf-8")
+_FIRST_SYMBOL = 0xD800  # lone surrogates, which no decoded text holds
 
 
 class Detokenizer:
     """Releases text as soon as it is whole characters and can no longer begin a stop string."""
 
     def __init__(self, stops: Sequence[str], *, strip_first_space: bool = False, already_sent: int = 0) -> None:
-        self._stops = stops
+        self._stops = {stop: stop for stop in stops}  # each as it is looked for, and as it was given
+        self._specials: dict[str, str] = {}  # those that a stop names, each with the character that stands for it
         self._strip = strip_first_space
         self._skip = already_sent
         self._decoder = _Utf8(errors="replace")
@@ -21,6 +24,21 @@ class Detokenizer:
         fresh = self._decoder.decode(token_bytes)
         if self._strip and fresh:
             fresh, self._strip = fresh.removeprefix(" "), False
+        return self._add(fresh, may_stop)
+
+    def push_special(self, name: bytes, *, may_stop: bool = True) -> str | None:
+        """Add a special token. It adds no text, but a stop string that holds its whole name sees it."""
+        text = name.decode(errors="replace")
+        if text not in self._specials:
+            if not (text and any(text in stop for stop in self._stops.values())):
+                return None
+            self._specials[text] = chr(_FIRST_SYMBOL + len(self._specials))
+            self._stops = {stop: stop for stop in self._stops.values()}
+            for stop in list(self._stops):
+                self._stops[reduce(lambda form, pair: form.replace(*pair), self._specials.items(), stop)] = stop
+        return self._add(self._specials[text], may_stop)
+
+    def _add(self, fresh: str, may_stop: bool) -> str | None:
         known = len(self._unsent)
         self._unsent += fresh
         if not (may_stop and fresh):
@@ -31,12 +49,13 @@ class Detokenizer:
         if first is None:
             return None
         self._unsent = self._unsent[: first[1]]
-        return first[2]
+        return self._stops[first[2]]
 
     def take(self, *, final: bool = False) -> str:
         """The text that is safe to send. At the end that is all of it, except an incomplete last character."""
         cut = min(map(self._partial_stop_start, () if final else self._stops), default=len(self._unsent))
         ready, self._unsent = self._unsent[:cut], self._unsent[cut:]
+        ready = ready.translate(dict.fromkeys(map(ord, self._specials.values()))) if self._specials else ready
         fresh, self._skip = ready[self._skip :], max(0, self._skip - len(ready))
         return fresh
 

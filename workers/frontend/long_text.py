@@ -46,8 +46,9 @@ def _parts(text: str, encode: Encode, field: str) -> Iterator[str]:
         sound = ((cut, at) for cut in cuts for at in (cut, cut + 1) if _changes_nothing(text, cut, at, encode))
         if (found := next(sound, None)) is None:
             raise InvalidRequest(
-                f"{field}: must have a word's end, at which it can be tokenized in parts, in every {most} characters "
-                f"(got none after character {start})"
+                f"must have a word's end, at which it can be tokenized in parts, in every {most} characters "
+                f"(got none after character {start})",
+                field,
             )
         yield text[start : found[0]]
         start = found[1]

@@ -2,15 +2,21 @@
 
 import uuid
 from collections.abc import Sequence
+from dataclasses import replace
+from functools import cached_property
 
+from tandem.workers.chat_format import AnswerLayout
 from tandem.workers.checkpoint.model_info import ModelInfo
 from tandem.workers.config import EngineConfig
-from tandem.workers.errors import InvalidRequest, StartupError, quote
+from tandem.workers.errors import ContextLengthExceeded, InvalidRequest, StartupError
+from tandem.workers.frontend.chat.chat import Chat
+from tandem.workers.frontend.chat.parser import AnswerParser
+from tandem.workers.frontend.chat.tools import constrain
 from tandem.workers.frontend.long_text import encode_in_parts, encode_start
 from tandem.workers.processors.builder import ChainBuilder
 from tandem.workers.processors.registry import Registry
 from tandem.workers.protocol import Job
-from tandem.workers.request import INPUTS, Message, Request
+from tandem.workers.request import INPUTS, Request
 
 
 def context_limit(model_info: ModelInfo, config: EngineConfig) -> int:
@@ -24,7 +30,10 @@ def context_limit(model_info: ModelInfo, config: EngineConfig) -> int:
 class Preprocessor:
     """Safe to call from several threads. A call can take a while: keep it off an event loop."""
 
-    def __init__(self, model_info: ModelInfo, registry: Registry, max_context: int) -> None:
+    def __init__(
+        self, model_info: ModelInfo, registry: Registry, max_context: int, config: EngineConfig | None = None
+    ) -> None:
+        self._config = config or EngineConfig()
         self.model_info = model_info
         self.registry = registry
         self.max_context = max_context
@@ -38,11 +47,18 @@ class Preprocessor:
         model_info = ModelInfo.load(config.model, config.revision)
         if config.draft_model:
             model_info.check_draft(ModelInfo.load(config.draft_model))
-        return cls(model_info, registry, context_limit(model_info, config))
+        return cls(model_info, registry, context_limit(model_info, config), config)
 
-    def prepare(self, request: Request) -> Job:
+    @cached_property
+    def chat(self) -> Chat:
+        """Raises `StartupError`. A worker never asks for it, so it needs neither the template's file nor a plugin."""
+        return Chat(self.model_info, self._config.chat_format, self._config.chat_template)
+
+    def prepare(self, request: Request, *, constrains_after_thought: bool = True) -> Job:
+        """Unless the engine `constrains_after_thought`, a constrained answer is taken to have no thought."""
         [source] = request.given(*INPUTS)
-        prompt = request.prompt_token_ids or self._encode(request, self.max_context * self._longest_token)
+        text, layout = self._text(request)
+        prompt = request.prompt_token_ids or self._encode(request, text, self.max_context * self._longest_token)
         room = self.room(request, len(prompt))
         self._check_ids(source, prompt)
         for name in ("stop_token_ids", "allowed_token_ids", "logit_bias"):
@@ -50,37 +66,52 @@ class Preprocessor:
         job_id = uuid.uuid4().hex
         defaults = {name: value for name, value in self.model_info.defaults.items() if getattr(request, name) is None}
         request = request.model_copy(update={**defaults, "request_id": request.request_id or job_id})
+        unenforced: tuple[str, ...] = ()
+        if layout and layout.has_grammar and not constrains_after_thought:
+            openings = layout.answer_openings if layout.calls else ()
+            layout = replace(layout, thought=None, thought_is_open=False, answer_openings=openings)
+        if layout and layout.calls:
+            grammar, unenforced = constrain(request, layout, self.chains)
+            layout = replace(layout, tools=grammar.argument_types)
+            request = request.model_copy(update={"grammar": grammar.text, "json_schema": None})
         self.chains.check(request)
         # No answer is longer than the context, so neither is the useful part of a prediction.
         prediction = encode_start(request.prediction, self._ids, 2 * self.max_context)
         # A tokenizer may have more tokens than the model.
         prediction = tuple(token for token in prediction if token < self.model_info.vocab_size)
-        return Job(job_id, request, prompt, min(request.max_tokens or room, room), prediction)
+        return Job(job_id, request, prompt, min(request.max_tokens or room, room), prediction, (), layout, unenforced)
+
+    def parsers(self, job: Job) -> list[AnswerParser]:
+        """One for each choice, or none if the engine's text is the whole answer."""
+        return [AnswerParser(job, index, self.model_info) for index in range(job.request.n)] if job.layout else []
 
     def room(self, request: Request, prompt_tokens: int) -> int:
         """The tokens that the context leaves for the answer. Raises `InvalidRequest` if they are too few."""
         if not 0 < prompt_tokens < self.max_context:
-            raise InvalidRequest(
-                f"{request.given(*INPUTS)[0]}: must be 1 to {self.max_context - 1} tokens, to leave room for an answer "
-                f"in the context of {self.max_context} (got {prompt_tokens})"
+            raise (ContextLengthExceeded if prompt_tokens else InvalidRequest)(
+                f"must be 1 to {self.max_context - 1} tokens, to leave room for an answer in the context of "
+                f"{self.max_context} (got {prompt_tokens})",
+                request.given(*INPUTS)[0],
             )
         room = self.max_context - prompt_tokens
         if request.min_tokens > room:
             raise InvalidRequest(
-                f"min_tokens: must be at most the {room} tokens that the context leaves (got {request.min_tokens})"
+                f"must be at most the {room} tokens that the context leaves (got {request.min_tokens})", "min_tokens"
             )
         return room
 
     def tokenize(self, request: Request) -> tuple[int, ...]:
         """The ids of the request's prompt, whether or not they fit the context."""
-        return request.prompt_token_ids or self._encode(request, None)
+        return request.prompt_token_ids or self._encode(request, self._text(request)[0], None)
 
-    def _encode(self, request: Request, max_chars: int | None) -> tuple[int, ...]:
-        text = self._render(request.messages) if request.prompt is None else request.prompt
+    def _text(self, request: Request) -> tuple[str, AnswerLayout | None]:
+        return self.chat.render(request) if request.messages else (request.prompt or "", None)
+
+    def _encode(self, request: Request, text: str, max_chars: int | None) -> tuple[int, ...]:
         if max_chars is not None and len(text) > max_chars:
-            raise InvalidRequest(
-                f"{request.given(*INPUTS)[0]}: must be under {self.max_context} tokens, the context "
-                f"(got {len(text)} characters, which cannot be)"
+            raise ContextLengthExceeded(
+                f"must be under {self.max_context} tokens, the context (got {len(text)} characters, which cannot be)",
+                request.given(*INPUTS)[0],
             )
         ids = encode_in_parts(text, self._ids, request.given(*INPUTS)[0])
         if request.prompt is None:
@@ -92,20 +123,8 @@ class Preprocessor:
     def _ids(self, text: str, special: bool = False) -> tuple[int, ...]:
         return tuple(self.model_info.encode(text, add_special_tokens=special)) if text else ()
 
-    def _render(self, messages: Sequence[Message]) -> str:
-        tokenizer = self.model_info.tokenizer
-        if not tokenizer.chat_template:
-            raise InvalidRequest(
-                f"messages: model {quote(self.model_info.name)} has no chat template; send a prompt instead"
-            )
-        turns = [message.model_dump() for message in messages]
-        try:
-            return str(tokenizer.apply_chat_template(turns, tokenize=False, add_generation_prompt=True))
-        except Exception as error:  # a template refuses a conversation by raising any exception
-            raise InvalidRequest(f"messages: the model's chat template refuses them: {quote(str(error))}") from None
-
     def _check_ids(self, name: str, ids: Sequence[int]) -> None:
         if ids and max(ids) >= self.model_info.vocab_size:
             raise InvalidRequest(
-                f"{name}: a token id must be below the vocabulary's size, {self.model_info.vocab_size} (got {max(ids)})"
+                f"a token id must be below the vocabulary's size, {self.model_info.vocab_size} (got {max(ids)})", name
             )

@@ -8,6 +8,7 @@ from typing import Any
 
 from pydantic import BaseModel, ValidationError
 
+from tandem.workers.chat_format import AnswerLayout
 from tandem.workers.checkpoint.model_info import ModelInfo
 from tandem.workers.errors import InvalidRequest, Unavailable, explain, quote
 from tandem.workers.processors.base import LogitsProcessor
@@ -15,6 +16,7 @@ from tandem.workers.processors.builtin.base import Builtin, RequestInfo, Stage
 from tandem.workers.processors.chain import Chain, ChainEntry
 from tandem.workers.processors.faults import describe, to_request_error
 from tandem.workers.processors.grammar.guided import Guided
+from tandem.workers.processors.reasoning import with_thought
 from tandem.workers.processors.registry import BUILT_INS, Registry
 from tandem.workers.processors.strict_json import read_json
 from tandem.workers.processors.vocabulary import vocabulary_of
@@ -61,10 +63,10 @@ class ChainBuilder:
                 try:
                     cls.check_compile_limits(params)
                 except ValueError as error:
-                    raise InvalidRequest(f"{name}: {error}") from None
+                    raise InvalidRequest(str(error), name) from None
                 except (OSError, SubprocessError) as error:
                     raise Unavailable(f"{name}: the server could not try it ({describe(error)}); try again") from None
-                self._entry(name, cls, params, order, request)
+                self._entry(name, cls, params, order, self._request_info(request))
 
     def is_slow(self, request: Request) -> bool:
         """Whether `build` may take so long that it must stay off the step loop."""
@@ -80,13 +82,19 @@ class ChainBuilder:
             )
         )
 
-    def build(self, request: Request, like: Chain | None = None) -> Chain:
+    def build(self, request: Request, like: Chain | None = None, layout: AnswerLayout | None = None) -> Chain:
         """The processors of one choice. Raises `RequestError`.
 
         `like` is the chain of another choice of the request. Its pure built-ins are shared, not built again.
         """
         shared = {each.order: each for each in (like.entries if like else ()) if each.built_in and each.processor.pure}
-        return Chain([shared.get(planned[-1]) or self._entry(*planned, request) for planned in self._plan(request)])
+        info = self._request_info(request, layout)
+        entries = [shared.get(planned[-1]) or self._entry(*planned, info) for planned in self._plan(request)]
+        return Chain(with_thought(entries, info) if layout else entries)
+
+    def _request_info(self, request: Request, layout: AnswerLayout | None = None) -> RequestInfo:
+        ends = (*(() if request.ignore_eos else self.model_info.end_token_ids), *request.stop_token_ids)
+        return RequestInfo(self._vocabulary, tuple(dict.fromkeys(ends)), layout)
 
     def _plan(self, request: Request) -> list[tuple[str, type[LogitsProcessor], BaseModel, tuple[Stage, int]]]:
         ranks: Counter[Stage] = Counter()
@@ -97,10 +105,10 @@ class ChainBuilder:
         constraints = [name for name, _, _, (stage, _) in plan if stage == Stage.GRAMMAR]
         if len(constraints) > 1:
             raise InvalidRequest(
-                f"processors: a request takes at most one constraint (got {' and '.join(constraints)})"
+                f"a request takes at most one constraint (got {' and '.join(constraints)})", "processors"
             )
-        if constraints and (conflicts := request.given("stop", "ignore_eos")):
-            raise InvalidRequest(f"{conflicts[0]}: cannot be combined with {constraints[0]}, which decides the end")
+        if constraints and request.ignore_eos:
+            raise InvalidRequest(f"cannot be combined with {constraints[0]}, which decides the end", "ignore_eos")
         return plan
 
     def _requested(self, request: Request) -> Iterator[tuple[str, type[LogitsProcessor], BaseModel, Stage]]:
@@ -120,29 +128,28 @@ class ChainBuilder:
             if not isinstance(value := read_json(text), dict):
                 raise ValueError(f"must be a JSON object (got {quote(value)})")
         except ValueError as error:
-            raise InvalidRequest(f"{field}: params_json: {error}") from None
+            raise InvalidRequest(f"params_json: {error}", field) from None
         try:
             extra: Any = None if model.model_config.get("extra") == "allow" else "forbid"
             params = model.model_validate_json(text, extra=extra, context={"vocab_size": self.model_info.vocab_size})
         except ValidationError as error:
-            raise InvalidRequest(f"{field}: {explain(error)}") from None
+            raise InvalidRequest(explain(error), field) from None
         except BaseException as error:  # a plugin's own validator
             raise to_request_error(spec.name, error) from None
         if problem := _not_finite(params):  # pydantic reads the string "NaN" as a float
-            raise InvalidRequest(f"{field}: {problem}")
+            raise InvalidRequest(problem, field)
         return params
 
     def _entry(
-        self, name: str, cls: type[LogitsProcessor], params: BaseModel, order: tuple[Stage, int], request: Request
+        self, name: str, cls: type[LogitsProcessor], params: BaseModel, order: tuple[Stage, int], info: RequestInfo
     ) -> ChainEntry:
         built_in = _is_built_in(cls)
-        ends = (*(() if request.ignore_eos else self.model_info.end_token_ids), *request.stop_token_ids)
-        request_info = (RequestInfo(self._vocabulary, tuple(dict.fromkeys(ends))),) if built_in else ()
+        request_info = (info,) if built_in else ()
         try:
             return ChainEntry(name, cls(self.model_info.tokenizer, params, *request_info), order, built_in)
         except BaseException as error:
             if built_in and isinstance(error, ValueError):
-                raise InvalidRequest(f"{name}: {error}") from None
+                raise InvalidRequest(str(error), name) from None
             raise to_request_error(name, error) from None
 
 

@@ -67,6 +67,11 @@ class Chain:
                     self.share.charge(started)
         return []
 
+    def is_satisfied(self, tokens: Tokens) -> bool:
+        """Whether its constraint, if it has one, lets the answer end after this history."""
+        constraints = (entry.processor for entry in self.entries if entry.built_in)
+        return all(each.is_satisfied(tokens) for each in constraints if isinstance(each, Guided))
+
     def replay(self, tokens: Tokens, logits_row: Tensor) -> RequestError | None:
         """Rebuild the stateful plugins after a failover, by repeating their call at this position."""
         end = max((i + 1 for i, entry in enumerate(self.entries) if entry.needs_replay), default=0)

@@ -105,7 +105,7 @@ class Registry:
         if name not in self._entries:
             near = difflib.get_close_matches(name, self._entries, n=1)
             hint = f"did you mean {near[0]!r}?" if near else f"the names are {', '.join(sorted(self._entries))}"
-            raise InvalidRequest(f"processors: there is no processor {quote(name)}; {hint}")
+            raise InvalidRequest(f"there is no processor {quote(name)}; {hint}", "processors")
         return self._entries[name].cls
 
     def describe(self) -> list[ProcessorInfo]:

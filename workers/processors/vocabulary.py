@@ -78,6 +78,16 @@ class Vocabulary:
         return np.packbits([bool(text) for text in self._texts], bitorder="little")
 
     @cached_property
+    def white_space_bits(self) -> NDArray[np.uint8]:
+        return np.packbits([bool(text) and not text.strip(b" \t\r\n") for text in self._texts], bitorder="little")
+
+    def bits(self, token_ids: Iterable[int]) -> NDArray[np.uint8]:
+        bits = bytearray((self.size + 7) // 8)
+        for token_id in token_ids:
+            bits[token_id >> 3] |= 1 << (token_id & 7)
+        return np.frombuffer(bits, np.uint8)
+
+    @cached_property
     def ll_tokenizer(self) -> LLTokenizer:
         self.bytes_after(b"")  # builds the tables for jump-forward now, off the step loop
         return LLTokenizer(_GrammarTokens(self, self._texts), slices=_SLICES)  # type: ignore[arg-type]

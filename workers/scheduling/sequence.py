@@ -5,8 +5,10 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
+from tandem.workers.frontend.chat.parser import AnswerParser
 from tandem.workers.frontend.detokenizer import Detokenizer
-from tandem.workers.processors.history import History
+from tandem.workers.processors.base import Tokens
+from tandem.workers.processors.history import History, View
 from tandem.workers.protocol import FinishReason, Job, Progress
 
 if TYPE_CHECKING:
@@ -37,8 +39,9 @@ class SequenceBlocks:
 
 class Sequence(SequenceBlocks):
     __slots__ = (
-        "_bytes_of",
         "_ends",
+        "_parser",
+        "_token_bytes",
         "chain",
         "finish",
         "history",
@@ -57,16 +60,19 @@ class Sequence(SequenceBlocks):
         self.finish: FinishReason | None = None
         self.matched_stop = ""
         self.proposer_state: dict[object, Any] = {}  # by its owner: a proposer, or the planner
-        self._bytes_of = model_info.token_bytes.text
+        self._token_bytes = model_info.token_bytes
         self._ends = {*request.stop_token_ids, *(() if request.ignore_eos else model_info.end_token_ids)}
-        opens_text = bool(request.messages) and not chain.constrained
+        opens_text = bool(request.messages) and not (chain.constrained or request.continue_final_message)
+        # A stop string acts in free text alone, which only the parser can tell from a thought or a call.
+        self._parser = AnswerParser(job, index, model_info) if job.layout and request.stop else None
         self.text = Detokenizer(
-            request.stop,
+            () if job.layout or chain.constrained else request.stop,
             strip_first_space=opens_text and model_info.token_bytes.adds_prefix_space,
             already_sent=progress.text_length,
         )
         for token in progress.token_ids:
-            self.append(token)
+            self.tokens.append(token)
+            self._read(token)
         if not chain.needs_replay:
             self.next_row = len(self.tokens) - 1
 
@@ -79,10 +85,23 @@ class Sequence(SequenceBlocks):
 
     def append(self, token: int) -> None:
         """Add a token to the answer, and see whether the answer is over."""
+        is_end = token in self._ends and self._may_end()
         self.tokens.append(token)
-        if token in self._ends:
+        if is_end:
             self.finish = FinishReason.STOP
-        elif stop := self.text.push(self._bytes_of(token), may_stop=self.produced > self.job.request.min_tokens):
+        elif stop := self._read(token):
             self.finish, self.matched_stop = FinishReason.STOP, stop
         elif self.produced >= self.job.max_tokens:
             self.finish = FinishReason.LENGTH
+
+    def _may_end(self) -> bool:
+        return self.chain.is_satisfied(Tokens.of(View(self.history, len(self.tokens))))
+
+    def _read(self, token: int) -> str | None:
+        """Add the token's text. Returns the stop string that it completes, if any."""
+        may_stop = self.produced > self.job.request.min_tokens
+        if text := self._token_bytes.text(token):
+            stop = self.text.push(text, may_stop=may_stop)
+        else:
+            stop = self.text.push_special(self._token_bytes.token(token), may_stop=may_stop)
+        return self._parser.push(token) if self._parser else stop

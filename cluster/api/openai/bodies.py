@@ -2,21 +2,31 @@
 
 from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar, get_origin
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, create_model, model_validator
+from pydantic import (
+    AliasChoices,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationError,
+    create_model,
+    model_validator,
+)
 from pydantic.fields import FieldInfo
 
+from tandem.cluster.api.openai.errors import Unsupported
+from tandem.cluster.request_builder import joined_text
 from tandem.workers import limits
-from tandem.workers.errors import InvalidRequest, explain, quote
+from tandem.workers.errors import InvalidRequest, explain, invalid, quote
 from tandem.workers.fields import plain_type
-from tandem.workers.request import FEW_BIASES, INPUTS, Request, check_size
+from tandem.workers.request import FEW_BIASES, INPUTS, TEMPLATE_FIELDS, TOOL_FIELDS, Request, ToolName, check_size
 
-MAX_TOOLS = 128
 # They concern billing, storage or the provider's caches, so they cannot change an answer.
 HARMLESS = frozenset(
     {"user", "metadata", "store", "service_tier", "safety_identifier", "prompt_cache_key", "prompt_cache_retention"}
 )
 # Not supported, except with the value that asks for nothing.
-NEUTRAL = {"best_of": 1, "suffix": "", "modalities": ["text"], "reasoning_effort": "none", "verbosity": "medium"}
+NEUTRAL = {"best_of": 1, "reasoning_effort": "none", "suffix": "", "modalities": ["text"], "verbosity": "medium"}
 
 Item = TypeVar("Item")
 Many = Annotated[list[Item], Field(fail_fast=True)]
@@ -44,18 +54,13 @@ class TextPart(_Echoed):
 
 
 def _join_parts(content: Any) -> Any:
-    if not isinstance(content, list):
-        return content
-    for part in content:
-        if isinstance(part, dict) and part.get("type") != "text":
-            raise ValueError(f"only parts of type 'text' are supported, not {quote(part.get('type'))}")
-        if not (isinstance(part, dict) and isinstance(part.get("text"), str)):
-            raise ValueError("each part must be like {'type': 'text', 'text': '...'}")
-    return "\n".join(part["text"] for part in content)
+    try:
+        return joined_text(content, "") if isinstance(content, list) else content
+    except InvalidRequest as error:
+        raise ValueError(error.detail) from None
 
 
 Text = Annotated[str, BeforeValidator(_join_parts, json_schema_input_type=str | list[TextPart])]
-ToolName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.:-]{1,128}$")]
 
 
 class CalledFunction(_Echoed):
@@ -73,25 +78,18 @@ class ChatMessage(_Echoed):
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: Text = ""
     name: str = ""
-    tool_calls: Many[ToolCall] = []
+    reasoning_content: str = Field(default="", validation_alias=AliasChoices("reasoning_content", "reasoning"))
+    tool_calls: Many[ToolCall] = Field(default=[], max_length=limits.MAX_TOOLS)
     tool_call_id: str = ""
     audio: None = None
     function_call: None = None
-
-    @model_validator(mode="after")
-    def _check_role(self) -> Self:
-        if self.tool_calls and self.role != "assistant":
-            raise ValueError(f"only an assistant's message can have tool_calls, not a {self.role}'s")
-        if "content" not in self.model_fields_set and self.role != "assistant":
-            raise ValueError(f"a {self.role} message needs content")
-        return self
 
 
 class Function(_Part):
     name: ToolName
     description: str = ""
     parameters: dict[str, Any] = {}
-    strict: bool = Field(default=True, description="The arguments fit the schema either way.")
+    strict: bool = Field(default=False, description="Refuse the request if a part of the schema cannot be enforced.")
 
 
 class Tool(_Part):
@@ -101,7 +99,7 @@ class Tool(_Part):
 
 class AllowedTools(_Part):
     mode: Literal["auto", "required"]
-    tools: Many[Tool] = Field(min_length=1, max_length=MAX_TOOLS)
+    tools: Many[Tool] = Field(min_length=1, max_length=limits.MAX_TOOLS)
 
 
 def _as_allowed_tools(choice: Any) -> Any:
@@ -117,7 +115,7 @@ def _as_allowed_tools(choice: Any) -> Any:
 
 class ToolChoice(_Part):
     mode: Literal["auto", "required", "none", "one"] = "auto"
-    tools: Many[Tool] = Field(default=[], max_length=MAX_TOOLS)
+    tools: Many[Tool] = Field(default=[], max_length=limits.MAX_TOOLS)
 
 
 class _AllowedToolsChoice(_Part):
@@ -180,14 +178,20 @@ def _body_field(field: FieldInfo) -> tuple[Any, Any]:
     return kind | None if field.default is None else kind, field.default
 
 
-_shared: dict[str, Any] = {name: _body_field(each) for name, each in Request.model_fields.items() if name not in INPUTS}
+_CHAT_FIELDS = (*TEMPLATE_FIELDS, "thinking_budget")
+_NOT_SHARED = (*INPUTS, *TOOL_FIELDS, *_CHAT_FIELDS)
+_shared: dict[str, Any] = {
+    name: _body_field(each) for name, each in Request.model_fields.items() if name not in _NOT_SHARED
+}
+_of_chat: dict[str, Any] = {name: _body_field(Request.model_fields[name]) for name in _CHAT_FIELDS}
+_ChatFields: Any = create_model("_ChatFields", __base__=_Part, **_of_chat)
 _RequestFields: Any = create_model("_RequestFields", __base__=_Part, **_shared)
 
 
 class Body(_RequestFields, _Part):
     """What chat and plain completions share: every field of `Request`, and here those that differ or are added."""
 
-    renamed: ClassVar[frozenset[str]] = frozenset({"prompt", "messages", "logprobs", "prediction"})
+    renamed: ClassVar[frozenset[str]] = frozenset({"prompt", "messages", "logprobs", "prediction", *TOOL_FIELDS})
 
     model: str | None = None
     stream: bool = False
@@ -207,7 +211,10 @@ class Body(_RequestFields, _Part):
         try:
             return cls.model_validate_json(data)
         except ValidationError as error:
-            raise InvalidRequest(explain(error) if error.errors()[0]["loc"] else _whole_body(error)) from None
+            fault = error.errors()[0]
+            if fault["loc"] or fault["type"] == "value_error":
+                raise invalid(error) from None
+            raise InvalidRequest(f"the body must be a JSON object: {explain(error)}") from None
 
     @model_validator(mode="before")
     @classmethod
@@ -218,7 +225,7 @@ class Body(_RequestFields, _Part):
             if not (name in cls.model_fields or name in HARMLESS or value is None or value == NEUTRAL.get(name)):
                 hint = "; use tools and tool_choice" if name in ("functions", "function_call") else ""
                 shown = name if name.isidentifier() and len(name) < 80 else quote(name)
-                raise ValueError(f"{shown}: this parameter is not supported{hint} (got {quote(value)})")
+                raise Unsupported(f"this parameter is not supported{hint} (got {quote(value)})", shown)
         return {name: value for name, value in fields.items() if name in cls.model_fields}
 
     def request_fields(self) -> dict[str, Any]:
@@ -227,7 +234,7 @@ class Body(_RequestFields, _Part):
         fields["prediction"] = self.prediction and self.prediction.content
         if self.response_format.type != "text":
             if clash := next((name for name in ("json_schema", "regex", "grammar") if name in fields), None):
-                raise InvalidRequest(f"{clash}: cannot be combined with response_format")
+                raise InvalidRequest("cannot be combined with response_format", clash)
             named = self.response_format.json_schema
             fields["json_schema"] = named.definition if named else {"type": "object"}
         # Many clients send these by default, and an engine that does not honour the field can still obey them.
@@ -236,17 +243,13 @@ class Body(_RequestFields, _Part):
         return fields
 
 
-def _whole_body(error: ValidationError) -> str:
-    is_from_validator = error.errors()[0]["type"] == "value_error"
-    return explain(error) if is_from_validator else f"the body must be a JSON object: {explain(error)}"
-
-
-class ChatBody(Body):
+class ChatBody(Body, _ChatFields):
+    chat_template_kwargs: dict[str, Any] | None = None
     messages: Many[ChatMessage] = Field(min_length=1, max_length=limits.MAX_MESSAGES)
     max_completion_tokens: int | None = None
     logprobs: bool = False
     top_logprobs: int = Field(default=0, ge=0, le=limits.MAX_LOGPROBS)
-    tools: Many[Tool] = Field(default=[], max_length=MAX_TOOLS)
+    tools: Many[Tool] = Field(default=[], max_length=limits.MAX_TOOLS)
     tool_choice: Annotated[
         ToolChoice,
         BeforeValidator(
@@ -257,12 +260,26 @@ class ChatBody(Body):
 
     def request_fields(self) -> dict[str, Any]:
         if self.top_logprobs and not self.logprobs:
-            raise InvalidRequest("top_logprobs: needs logprobs to be true")
+            raise InvalidRequest("needs logprobs to be true", "top_logprobs")
         sizes = {self.max_tokens, self.max_completion_tokens} - {None}
         if len(sizes) > 1:
-            raise InvalidRequest("max_completion_tokens: differs from max_tokens, which is its older name; set one")
+            raise InvalidRequest("differs from max_tokens, which is its older name; set one", "max_completion_tokens")
         own = {"max_tokens": next(iter(sizes), None), "logprobs": self.top_logprobs if self.logprobs else None}
-        return super().request_fields() | own
+        return super().request_fields() | own | {"messages": list(map(_message, self.messages))} | self._tool_fields()
+
+    def _tool_fields(self) -> dict[str, Any]:
+        mode = self.tool_choice.mode
+        return {
+            "tools": [tool.function.model_dump(exclude_unset=True) for tool in self.tools],
+            "tool_choice": "required" if mode == "one" else mode,
+            "allowed_tools": [tool.function.name for tool in self.tool_choice.tools],
+            "parallel_tool_calls": self.parallel_tool_calls and mode != "one",
+        }
+
+
+def _message(message: ChatMessage) -> dict[str, Any]:
+    calls = [{"id": call.id, **dict(call.function)} for call in message.tool_calls]
+    return message.model_dump(exclude_unset=True, exclude={"tool_calls"}) | {"tool_calls": calls}
 
 
 def _list_of_prompts(prompt: Any) -> Any:
@@ -281,9 +298,10 @@ class CompletionBody(Body):
 
     def request_fields(self) -> dict[str, Any]:
         if self.echo and self.logprobs is not None:
-            raise InvalidRequest("echo: cannot be combined with logprobs, which Tandem does not give for a prompt")
+            raise InvalidRequest("cannot be combined with logprobs, which Tandem does not give for a prompt", "echo")
         if len(self.prompt) > 1 and len(self.prompt) * self.n > limits.MAX_CHOICES:
             raise InvalidRequest(
-                f"n: times the number of prompts must be at most {limits.MAX_CHOICES} (got {len(self.prompt) * self.n})"
+                f"times the number of prompts must be at most {limits.MAX_CHOICES} (got {len(self.prompt) * self.n})",
+                "n",
             )
         return super().request_fields() | {"max_tokens": self.max_tokens, "logprobs": self.logprobs}

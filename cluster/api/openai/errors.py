@@ -7,11 +7,15 @@ from typing import Any
 from fastapi.responses import JSONResponse
 
 from tandem.cluster.gateway.body_budget import ReadTimeout
-from tandem.workers.errors import InvalidRequest, RequestError
+from tandem.workers.errors import ContextLengthExceeded, InvalidRequest, RequestError
 
 
 class UnknownModel(InvalidRequest):
     """The request names another model than the one that is served."""
+
+
+class Unsupported(InvalidRequest):
+    """The request has a parameter that could change the answer, and that Tandem lacks."""
 
 
 class TooLarge(InvalidRequest):
@@ -27,6 +31,8 @@ _CLIENT = "invalid_request_error"
 _BY_CLASS: dict[type[RequestError], tuple[int, str, str]] = {
     UnknownModel: (404, _CLIENT, "model_not_found"),
     ReadTimeout: (408, _CLIENT, "request_timeout"),
+    ContextLengthExceeded: (400, _CLIENT, "context_length_exceeded"),
+    Unsupported: (400, _CLIENT, "unsupported_parameter"),
     TooLarge: (413, _CLIENT, "request_too_large"),
     NotJson: (415, _CLIENT, "unsupported_media_type"),
 }
@@ -45,21 +51,20 @@ _HEADERS = {
     429: {"Retry-After": "1"},
     503: {"Retry-After": "1"},
 }
-_FIELD = re.compile(r"([a-z_]+)((?:\.[\w-]+)*): ")
+# Where OpenAI nests what `Request` does not.
+_NESTED = re.compile(
+    r"^(tools\.\d+|messages\.\d+\.tool_calls\.\d+)\.(name|description|parameters|arguments)(?:_json)?$"
+)
 
 
 def describe(error: RequestError, names: Mapping[str, str] = {}) -> tuple[int, dict[str, Any]]:
     """The status and the body. `names` says what the client called the fields of `Request`."""
     status, kind, code = _BY_CLASS.get(type(error)) or _BY_CODE.get(error.code, _BY_CODE["INTERNAL"])
-    message, param = str(error), None
-    if status < 500 and (match := _FIELD.match(message)):
-        param = names.get(match[1], match[1]) + match[2]
-        message = f"{param}: {message[match.end() :]}"
-        if match[1] in ("prompt", "messages", "prompt_token_ids") and "context" in message:
-            code = "context_length_exceeded"
-        elif "is not supported" in message:
-            code = "unsupported_parameter"
-    return status, error_body(message, kind, code, param)
+    if status >= 500 or not error.field:
+        return status, error_body(str(error), kind, code)
+    head, dot, rest = _NESTED.sub(r"\1.function.\2", error.field).partition(".")
+    param = names.get(head, head) + dot + rest
+    return status, error_body(param + str(error).removeprefix(error.field), kind, code, param)
 
 
 def error_body(message: str, kind: str = _CLIENT, code: str | None = None, param: str | None = None) -> dict[str, Any]:

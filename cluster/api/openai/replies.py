@@ -3,14 +3,14 @@
 import time
 import uuid
 from abc import ABC, abstractmethod
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any, ClassVar
 
 from tandem.cluster.answer import Answer, Choice, Usage, finite
 from tandem.cluster.api.openai.bodies import Body, ChatBody, CompletionBody
-from tandem.cluster.api.openai.tool_parser import CallReader
 from tandem.workers.protocol import Logprob
+from tandem.workers.request import ToolCall
 
 Json = dict[str, Any]
 
@@ -32,11 +32,12 @@ class Reply(ABC):
 
     def whole(self, answer: Answer) -> Json:
         choices = [self._finish(self._choice(choice), choice) for choice in answer.choices]
-        return {**self._head, "object": self.whole_object, "choices": choices, "usage": _usage(answer.usage or Usage())}
+        usage = _usage(answer.usage or Usage())
+        return {**self._head, "object": self.whole_object, "choices": choices, "usage": usage, **_notes(answer)}
 
     def chunks(self, part: Answer, prompt_tokens: int) -> Iterator[Json]:
         """One chunk for each choice that has new content, and after the last part the usage."""
-        options, head = self._body.stream_options, {**self._head, "object": self.chunk_object}
+        options, head = self._body.stream_options, {**self._head, "object": self.chunk_object, **_notes(part)}
         for piece in part.choices:
             self._completion_tokens += len(piece.token_ids)
             usage: Json = {"usage": None} if options.include_usage else {}
@@ -65,7 +66,9 @@ class Reply(ABC):
 
     def _shown(self, choice: Choice) -> Sequence[Logprob]:
         """OpenAI lists no logprob for the end token."""
-        ended = choice.finish_reason == "stop" and choice.logprobs and choice.token_ids[-1] in self._ends
+        ended = (
+            choice.finish_reason in ("stop", "tool_calls") and choice.logprobs and choice.token_ids[-1] in self._ends
+        )
         return choice.logprobs[:-1] if ended else choice.logprobs
 
 
@@ -75,38 +78,31 @@ class ChatReply(Reply):
     def __init__(self, body: ChatBody, model: str, end_token_ids: Collection[int]) -> None:
         super().__init__(body, model, end_token_ids)
         self._logprobs = body.logprobs
-        self._may_call = bool(body.tools) and body.tool_choice.mode != "none"
-        json_content = body.response_format.type != "text" or body.json_schema is not None
-        self._readers: dict[int, CallReader] = defaultdict(lambda: CallReader(json_content=json_content))
 
     def _choice(self, choice: Choice) -> Json:
-        content, calls, fields = self._read(choice)
-        message: Json = {"role": "assistant", "content": content, "refusal": None}
-        if calls:
-            message["content"] = content or None
-            message["tool_calls"] = [{key: call[key] for key in ("id", "type", "function")} for call in calls]
-        return {"message": message, **fields}
+        message: Json = {"role": "assistant", "content": choice.text, "refusal": None}
+        if choice.reasoning_content:
+            message["reasoning_content"] = choice.reasoning_content
+        if choice.tool_calls:
+            message |= {"content": choice.text or None, "tool_calls": list(map(_call, choice.tool_calls))}
+        return {"message": message, "logprobs": self._entries(choice)}
 
     def _delta(self, piece: Choice, even_if_empty: bool) -> Json | None:
-        content, calls, fields = self._read(piece)
-        if not (content or calls or even_if_empty):
+        calls = [{"index": call.index, **_call(call)} for call in piece.tool_calls]
+        parts = {"reasoning_content": piece.reasoning_content, "content": piece.text, "tool_calls": calls}
+        if not (any(parts.values()) or even_if_empty):
             return None
         delta: Json = {"role": "assistant", "content": None if calls else ""} if self._is_first(piece) else {}
-        delta |= {key: value for key, value in (("content", content), ("tool_calls", calls)) if value}
-        return {"delta": delta, **fields}
+        return {
+            "delta": delta | {key: value for key, value in parts.items() if value},
+            "logprobs": self._entries(piece),
+        }
 
-    def _read(self, choice: Choice) -> tuple[str, list[Json], Json]:
-        fields: Json = {"logprobs": None}
-        if self._logprobs:
-            entries = [{**_token(own), "top_logprobs": list(map(_token, own.top))} for own in self._shown(choice)]
-            fields["logprobs"] = {"content": entries, "refusal": None}
-        if not self._may_call:
-            return choice.text, [], fields
-        reader = self._readers[choice.index]
-        content, calls = reader.feed(choice.text, last=choice.finish_reason is not None)
-        if reader.calls and choice.finish_reason == "stop":
-            fields["finish_reason"] = "tool_calls"
-        return content, calls, fields
+    def _entries(self, choice: Choice) -> Json | None:
+        if not self._logprobs:
+            return None
+        entries = [{**_token(own), "top_logprobs": list(map(_token, own.top))} for own in self._shown(choice)]
+        return {"content": entries, "refusal": None}
 
 
 class CompletionReply(Reply):
@@ -140,6 +136,16 @@ class CompletionReply(Reply):
         }
 
 
+def _call(call: ToolCall) -> Json:
+    if not call.name:  # more of a call that has begun
+        return {"function": {"arguments": call.arguments}}
+    return {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
+
+
+def _notes(answer: Answer) -> Json:
+    return {"unenforced": answer.unenforced} if answer.unenforced else {}
+
+
 def _token_text(entry: Logprob) -> str:
     return entry.token.decode(errors="backslashreplace")  # so that two parts of characters stay two keys
 
@@ -158,6 +164,7 @@ def _usage(usage: Usage) -> Json:
         **_totals(usage.prompt_tokens, usage.completion_tokens),
         "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
         "completion_tokens_details": {
+            "reasoning_tokens": usage.reasoning_tokens,
             "accepted_prediction_tokens": usage.accepted_tokens,
             "rejected_prediction_tokens": max(usage.drafted_tokens - usage.accepted_tokens, 0),
         },

@@ -17,18 +17,15 @@ from starlette.requests import ClientDisconnect
 from tandem.cluster.answer import LARGE_ANSWER, Answer, Usage
 from tandem.cluster.api.openai.bodies import Body, ChatBody, CompletionBody
 from tandem.cluster.api.openai.errors import UnknownModel, describe, error_body, error_response
-from tandem.cluster.api.openai.prompts import chat_request
 from tandem.cluster.api.openai.replies import ChatReply, CompletionReply, Reply
 from tandem.cluster.api.openai.transport import EventStream, event, large_json, read_body, while_connected
 from tandem.cluster.gateway.body_budget import SMALL_BODY_BYTES
 from tandem.cluster.gateway.gateway import Gateway
 from tandem.cluster.gateway.stream import Stream, read_whole
-from tandem.cluster.request_builder import build_request
+from tandem.cluster.request_builder import build_request, parse_request
 from tandem.workers.errors import RequestError, quote
 from tandem.workers.request import Request
 
-# A grammar for tools can take seconds to compile. On threads of its own, it delays no other request.
-_TOOL_THREADS = ThreadPoolExecutor(2, "tools")
 _LARGE_BODIES = ThreadPoolExecutor(1, "large-bodies")  # one at a time, which bounds the memory that parsing takes
 _declare_key = HTTPBearer(auto_error=False)  # for the OpenAPI document; the gateway does the checking
 
@@ -107,7 +104,7 @@ def _documented(kind: type[Body], model: str) -> dict[str, Any]:
 
 def _check_model(gateway: Gateway, name: str | None) -> None:
     if name is not None and name != gateway.model:
-        raise UnknownModel(f"model: this server has only {gateway.model!r} (got {quote(name)})")
+        raise UnknownModel(f"this server has only {gateway.model!r} (got {quote(name)})", "model")
 
 
 async def _complete(gateway: Gateway, http: fastapi.Request, kind: type[Body]) -> Response:
@@ -121,8 +118,7 @@ async def _complete(gateway: Gateway, http: fastapi.Request, kind: type[Body]) -
                 body = await asyncio.get_running_loop().run_in_executor(large, kind.read, data)
                 names.update(_client_names(body))
                 _check_model(gateway, body.model)
-                threads = _TOOL_THREADS if isinstance(body, ChatBody) and body.tools else None
-                reply, requests = await asyncio.get_running_loop().run_in_executor(threads, _prepare, gateway, body)
+                reply, requests = await asyncio.to_thread(_prepare, gateway, body)
             streams = [closing.enter_context(await gateway.open(each, has_arrived=True)) for each in requests]
         return await _respond(body, reply, streams, closing)
 
@@ -142,7 +138,7 @@ def _prepare(gateway: Gateway, body: Body) -> tuple[Reply, list[Request]]:
     model_info = gateway.preprocessor.model_info
     if isinstance(body, ChatBody):
         reply: Reply = ChatReply(body, gateway.model, model_info.end_token_ids)
-        return reply, [chat_request(body, model_info, reply.id)]
+        return reply, [parse_request(body.request_fields() | {"request_id": reply.id})]
     assert isinstance(body, CompletionBody)
     fields = body.request_fields()
     echoes: list[str] = []
@@ -159,7 +155,7 @@ def _client_names(body: Body) -> dict[str, str]:
     if body.response_format.type != "text":
         names["json_schema"] = "response_format"
     if isinstance(body, ChatBody):
-        names["prompt"] = "messages"
+        names["allowed_tools"] = "tool_choice"
         if body.max_completion_tokens is not None:
             names["max_tokens"] = "max_completion_tokens"
         if body.tools and body.grammar is None:

@@ -44,7 +44,7 @@ def preprocessor(tiny_model):
         ({"min_tokens": 5, "max_tokens": 4}, ["min_tokens", "4", "got 5"]),
         ({"min_tokens": 64}, ["min_tokens", "63", "got 64"]),
         ({"stop": [""]}, ["stop", "at least 1"]),
-        ({"stop": ["a"], "regex": "a"}, ["stop", "regex"]),
+        ({"tools": [{"name": "f"}]}, ["tools", "needs messages"]),
         ({"ignore_eos": True, "json_schema": "{}"}, ["ignore_eos", "json_schema"]),
         ({"regex": "a", "grammar": "b"}, ["regex and grammar"]),
         ({"processors": [{"name": "nope"}]}, ["nope"]),

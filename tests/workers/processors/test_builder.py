@@ -70,7 +70,7 @@ def test_an_invalid_named_processor_is_refused_before_it_runs(processor, words):
 
 @pytest.mark.parametrize(
     ("fields", "words"),
-    [({"regex": "a"}, "at most one constraint"), ({"stop": ["a"]}, "stop"), ({"ignore_eos": True}, "ignore_eos")],
+    [({"regex": "a"}, "at most one constraint"), ({"ignore_eos": True}, "ignore_eos")],
 )
 def test_a_constraint_by_name_has_the_same_conflicts_as_its_field(fields, words):
     with pytest.raises(InvalidRequest, match=words):

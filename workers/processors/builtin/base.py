@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from pydantic import BaseModel, ConfigDict
 from torch import Tensor
 
+from tandem.workers.chat_format import AnswerLayout
 from tandem.workers.checkpoint.hf_types import PreTrainedTokenizerBase
 from tandem.workers.checkpoint.model_info import ModelInfo
 from tandem.workers.processors.base import LogitsProcessor, Tokens
@@ -35,6 +36,7 @@ class Stage(IntEnum):
     NGRAMS = 7
     GRAMMAR = 8
     MIN_TOKENS = 9
+    THINKING_BUDGET = 10
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,6 +45,7 @@ class RequestInfo:
 
     vocabulary: Vocabulary
     end_ids: tuple[int, ...]  # the tokens that end this request's answer
+    layout: AnswerLayout | None = None
 
 
 class StrictParams(BaseModel):

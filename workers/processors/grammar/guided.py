@@ -61,8 +61,10 @@ class Guided(Builtin):
         self._start = compiler.compiled(self._vocabulary, *constraint)
         self._byte_start = compiler.compiled_for_bytes(*constraint)
         self._reset()
-        self._end_bits = _bits(self.request_info.end_ids, self._vocabulary.size)
-        self._text_bits = self._vocabulary.text_bits & ~self._end_bits
+        self._end_bits = self._vocabulary.bits(self.request_info.end_ids)
+        # A grammar for tools names its markers by id. An ordinary stop token is text until the constraint is satisfied.
+        layout = self.request_info.layout
+        self._text_bits = self._vocabulary.text_bits | self._vocabulary.bits(layout.markers if layout else ())
 
     def fork(self) -> Self:
         forked = copy.copy(self)
@@ -77,6 +79,14 @@ class Guided(Builtin):
             return []
         forced = list(takewhile(self._is_text, self._jump_forward.tokens(self._vocabulary, tokens.output)))
         return forced[: self._matcher.validate_tokens(forced)]
+
+    def is_satisfied(self, tokens: Tokens) -> bool:
+        """Whether the answer may end here."""
+        try:
+            self._catch_up(tokens.output)
+        except _NoValidToken:
+            return False
+        return self._matcher.is_accepting()
 
     def mask(self, tokens: Tokens) -> Bits | Forced:
         """The tokens that may come next."""
@@ -106,7 +116,7 @@ class Guided(Builtin):
         if forced := self._jump_forward.tokens(vocabulary, output):
             prefixes = list(filter(self._is_text, vocabulary.prefix_tokens(self._jump_forward.text)))
             # Jump-forward only chooses a tokenization. The token-level matcher decides what is allowed.
-            if bits.tobytes() == _bits(prefixes, vocabulary.size).tobytes():
+            if bits.tobytes() == vocabulary.bits(prefixes).tobytes():
                 return Forced(forced[0], as_ids(prefixes))
         return bits
 
@@ -196,7 +206,7 @@ class AllowedTexts(Guided):
 def _apply_forced(logits: Tensor, masks: dict[int, Forced]) -> None:
     rows, ids = list(masks), [mask.prefixes for mask in masks.values()]
     width = logits.shape[1]
-    # A canonical token that is not among the prefixes, such as one of the request's stop tokens, counts as banned.
+    # A canonical token that is not among the prefixes counts as banned.
     usable = per_id(logits, np.array([mask.canonical in mask.prefixes for mask in masks.values()]), ids)
     canonical_indices = np.array([row * width + min(mask.canonical, width - 1) for row, mask in masks.items()])
     canonical = per_id(logits, canonical_indices, ids)
@@ -213,13 +223,6 @@ def _apply_bitmasks(logits: Tensor, masks: dict[int, Bits]) -> None:
     table = _byte_to_bias(logits.device)
     bias = torch.embedding(table, torch.from_numpy(packed).to(logits.device)).flatten(1)  # [rows, vocab]: 0 or -inf
     logits.index_add_(0, torch.tensor(list(masks), device=logits.device), bias[:, :width])
-
-
-def _bits(token_ids: Sequence[int], size: int) -> Bits:
-    bits = bytearray((size + 7) // 8)
-    for token_id in token_ids:
-        bits[token_id >> 3] |= 1 << (token_id & 7)
-    return np.frombuffer(bits, np.uint8)
 
 
 @cache

@@ -69,7 +69,8 @@ def test_every_listed_text_can_be_written():
 def test_any_end_token_ends_a_finished_grammar_and_none_an_unfinished_one():
     [a], [b], [stop] = ids_of("a"), ids_of("b"), ids_of("!")
     chain = chain_of(regex="[a!]b?", stop_token_ids=[stop])
-    assert allowed(chain) == {a}
+    assert allowed(chain) == {a, stop}  # as text
+    assert not chain.is_satisfied(Tokens((5,), ())) and chain.is_satisfied(Tokens((5,), (stop,)))
     assert allowed(chain, [a]) == {b, END, SECOND_END, stop}
     assert allowed(chain, [a, b]) == {END, SECOND_END, stop}
 
@@ -98,9 +99,8 @@ def test_forced_text_is_offered_in_its_canonical_tokens(model_info):
     assert [allowed(chain, forced[:at], model_info=model_info) for at in range(len(forced))] == [{i} for i in forced]
 
 
-@pytest.mark.parametrize("ban", [{"bad_words": ["fox"]}, {"stop_token_ids": ids_of(" fox")}])
-def test_forced_text_is_tokenized_another_way_where_its_canonical_token_is_banned(ban):
-    chain = chain_of(regex=" fox", **ban)
+def test_forced_text_is_tokenized_another_way_where_its_canonical_token_is_banned():
+    chain = chain_of(regex=" fox", bad_words=["fox"])
     assert {byte_level().token_bytes.text(i) for i in allowed(chain)} >= {b" "}
     assert not allowed(chain) & set(ids_of(" fox"))
 
