@@ -79,7 +79,7 @@ def test_a_hybrid_draft_that_equals_its_target_is_always_right(hybrid):
 
 
 def test_a_state_survives_preemption(expected, cramped):
-    batch = [SETTINGS | {"prompt_token_ids": text(9, seed), "max_tokens": 45, "draft_tokens": 2} for seed in range(3)]
+    batch = [SETTINGS | {"prompt_token_ids": text(20, seed), "max_tokens": 45, "draft_tokens": 2} for seed in range(3)]
     before = cramped.stats().preemptions
     assert list(map(outcome, run(cramped, *batch))) == [expected(**fields) for fields in batch]
     assert cramped.stats().preemptions > before
