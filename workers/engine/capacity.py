@@ -74,6 +74,8 @@ def provision(
         for state in states:
             state.allocate(slots)
     max_sequences = min(config.max_sequences, slots // SLOTS_PER_SEQUENCE) if states else config.max_sequences
+    if max_sequences < config.max_sequences:
+        log.warning("max_sequences is %d: memory holds %d recurrent states", max_sequences, slots)
     target_slots, draft_slots = (slots if model and model.recurrent_state else 0 for model in (target, draft))
     return Capacity(name, total, blocks, step_tokens, max_sequences, (target_slots, draft_slots), max_context)
 
