@@ -47,7 +47,7 @@ CONSTRAINTS: dict[str, tuple[dict[str, Any], str]] = {
 
 
 def _clear_caches() -> None:
-    for cached in (compiler.compiled, compiler.compiled_for_bytes, jump_forward._stable_tokens):
+    for cached in (compiler.slot_of, jump_forward._stable_tokens):
         cached.cache_clear()
 
 
@@ -64,11 +64,9 @@ def constraint_cost(builder: ChainBuilder, fields: dict[str, Any], answer: str) 
     histories = [Tokens((0,), ids[:position]) for position in range(len(ids) + 1)]
     compiles, checks, masks, cached_masks, rows, forks = [], [], [], [], [], []
     for _ in range(ROUNDS):
-        compiler.check_compile_limits.cache_clear()
         _clear_caches()
         checks.append(timed(partial(builder.check, request)))
-        _clear_caches()
-        compiles.append(timed(partial(builder.build, request)))
+        compiles.append(timed(partial(builder.build, request, grammar=builder.check(request))))
         for times in (masks, cached_masks):
             guided = builder.build(request).entries[0].processor
             assert isinstance(guided, Guided)
@@ -94,6 +92,7 @@ def main() -> None:
     torch.set_num_threads(1)
     torch.manual_seed(0)
     builder = ChainBuilder(ModelInfo.load(parser.parse_args().model), Registry())
+    builder.check(Request(prompt_token_ids=(0,), regex="a"))
     print(f"once per process: {timed(builder.warm) * 1e3:.0f} ms\n")
     print("| constraint | compile | gateway's check | first mask | later mask | applied to a row | fork |")
     print("| --- " * 7 + "|")

@@ -27,7 +27,7 @@ from tandem.workers.request import Request
 
 
 def admits(builder: ChainBuilder, request: Request, instance: Any) -> bool:
-    model_info, chain = builder.model_info, builder.build(request)
+    model_info, chain = builder.model_info, builder.build(request, grammar=builder.check(request))
     text = json.dumps(instance, ensure_ascii=False)
     ids = (*model_info.tokenizer.encode(text, add_special_tokens=False), model_info.end_token_ids[0])
     logits = torch.empty(1, model_info.vocab_size)

@@ -33,6 +33,7 @@ class Job:
     progress: tuple[Progress, ...] = ()  # one per choice when the job is resumed, else empty
     layout: AnswerLayout | None = None  # set if the answer may have a thought or calls; the gateway parses them
     unenforced: tuple[str, ...] = ()  # what the grammar leaves out of the tools' schemas
+    grammar: str = ""  # the request's constraint in llguidance's form, tried under the guard
 
 
 class FinishReason(IntEnum):

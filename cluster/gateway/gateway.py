@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import contextvars
 import hashlib
 import hmac
 import logging
+import threading
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -23,6 +25,8 @@ from tandem.cluster.messages import State, WorkerView
 from tandem.cluster.settings import Settings
 from tandem.protos import inference_pb2 as pb
 from tandem.workers.errors import Overloaded, RequestError, Unauthenticated, Unavailable, quote
+from tandem.workers.processors.grammar import guard
+from tandem.workers.protocol import Job
 from tandem.workers.request import Request
 
 if TYPE_CHECKING:
@@ -33,7 +37,7 @@ log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-# A request with more text than this, or with constraints to compile, gets separate threads, so it delays no plain one.
+# A request with more text than this gets separate threads, so it delays no plain one.
 LIGHT_CHARS = 8192
 LONG_CHARS = 2**18  # and one with more than this, which takes seconds, delays only others like it
 
@@ -58,9 +62,11 @@ class Gateway:
         self._light_executor = ThreadPoolExecutor(2, "preprocessor")
         self._heavy_executor = ThreadPoolExecutor(2, "heavy-preprocessor")
         self._long_executor = ThreadPoolExecutor(1, "long-preprocessor")
+        self._guard_executor = ThreadPoolExecutor(2 * guard.MAX_CHILDREN, "constraint-preprocessor")
 
     def begin(self, preprocessor: Preprocessor, capabilities: EngineCapabilities, link: RouterLink) -> None:
         self._parts = preprocessor, capabilities, link
+        self._guard_executor.submit(preprocessor.chains.warm_guard)
         link.on_change = self.changed.set
         self.changed.set()
 
@@ -96,7 +102,7 @@ class Gateway:
                 prepare = partial(
                     preprocessor.prepare, constrains_after_thought="thinking_budget" in capabilities.honours
                 )
-                job = await self._in_executor(prepare, request)
+                job = await self._prepare(prepare, request)
             except RequestError as error:
                 self.count_refusal(error, request.request_id)
                 raise
@@ -120,7 +126,7 @@ class Gateway:
 
     async def tokenize(self, request: Request) -> tuple[int, ...]:
         with self.arrival():
-            return await self._in_executor(self.preprocessor.tokenize, request)
+            return await _run(self._executor_for(request), self.preprocessor.tokenize, request)
 
     def processors(self) -> pb.ListProcessorsResponse:
         preprocessor, capabilities, _ = self._started()
@@ -200,11 +206,20 @@ class Gateway:
         finally:
             self._arriving -= 1
 
-    async def _in_executor(self, work: Callable[[Request], T], request: Request) -> T:
-        size = len(request.prompt or "") + len(request.prediction) + sum(m.size for m in request.messages)
-        heavy = size > LIGHT_CHARS or request.processors or request.bad_words or request.constraint or request.tools
-        executor = self._long_executor if size > LONG_CHARS else self._heavy_executor if heavy else self._light_executor
-        return await asyncio.get_running_loop().run_in_executor(executor, work, request)
+    async def _prepare(self, prepare: Callable[[Request], Job], request: Request) -> Job:
+        """A constraint may wait seconds for the guard, so it does that on threads that no plain request needs."""
+        chains, executor = self.preprocessor.chains, self._executor_for(request)
+        if request.tools or chains.is_constrained(request):
+            if _size(request) <= (LONG_CHARS if request.tools else LIGHT_CHARS):
+                executor = self._guard_executor
+            elif not request.tools:
+                await _run(self._guard_executor, chains.check, request)  # `prepare` finds the result in the cache
+        return await _run(executor, prepare, request)
+
+    def _executor_for(self, request: Request) -> ThreadPoolExecutor:
+        size = _size(request)
+        heavy = size > LIGHT_CHARS or request.processors or request.bad_words or request.tools
+        return self._long_executor if size > LONG_CHARS else self._heavy_executor if heavy else self._light_executor
 
     def _closed(self, stream: Stream) -> None:
         self._streams.discard(stream)
@@ -222,6 +237,20 @@ class Gateway:
             *(usage.prompt_tokens, usage.cached_tokens, usage.completion_tokens, usage.accepted_tokens),
             usage.migrations,
         )
+
+
+def _size(request: Request) -> int:
+    return len(request.prompt or "") + len(request.prediction) + sum(message.size for message in request.messages)
+
+
+async def _run(executor: ThreadPoolExecutor, work: Callable[[Request], T], request: Request) -> T:
+    """If this is cancelled, as when the client leaves, so is whatever `work` does under the guard."""
+    context, left = contextvars.Context(), threading.Event()
+    context.run(guard.client_left.set, left)
+    try:
+        return await asyncio.get_running_loop().run_in_executor(executor, context.run, work, request)
+    finally:
+        left.set()
 
 
 def _loggable(request_id: str) -> str:

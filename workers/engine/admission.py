@@ -61,7 +61,9 @@ class Admission:
             for index in choices:
                 if job.id not in self._building:  # cancelled, or given up on
                     return
-                chain = self._chains.build(job.request, sequences[0].chain if sequences else None, job.layout)
+                chain = self._chains.build(
+                    job.request, sequences[0].chain if sequences else None, job.layout, job.grammar
+                )
                 chain.share = sequences[0].chain.share if sequences else chain.share
                 sequences.append(Sequence(job, index, chain, self._model_info))
                 sequences[-1].hashes = hashes.copy()

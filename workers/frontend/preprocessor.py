@@ -74,12 +74,13 @@ class Preprocessor:
             grammar, unenforced = constrain(request, layout, self.chains)
             layout = replace(layout, tools=grammar.argument_types)
             request = request.model_copy(update={"grammar": grammar.text, "json_schema": None})
-        self.chains.check(request)
+        translation = self.chains.check(request)
         # No answer is longer than the context, so neither is the useful part of a prediction.
         prediction = encode_start(request.prediction, self._ids, 2 * self.max_context)
         # A tokenizer may have more tokens than the model.
         prediction = tuple(token for token in prediction if token < self.model_info.vocab_size)
-        return Job(job_id, request, prompt, min(request.max_tokens or room, room), prediction, (), layout, unenforced)
+        max_tokens = min(request.max_tokens or room, room)
+        return Job(job_id, request, prompt, max_tokens, prediction, (), layout, unenforced, translation)
 
     def parsers(self, job: Job) -> list[AnswerParser]:
         """One for each choice, or none if the engine's text is the whole answer."""

@@ -3,7 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Iterator
-from subprocess import SubprocessError
+from contextlib import suppress
 from typing import Any
 
 from pydantic import BaseModel, ValidationError
@@ -15,6 +15,7 @@ from tandem.workers.processors.base import LogitsProcessor
 from tandem.workers.processors.builtin.base import Builtin, RequestInfo, Stage
 from tandem.workers.processors.chain import Chain, ChainEntry
 from tandem.workers.processors.faults import describe, to_request_error
+from tandem.workers.processors.grammar.compiler import guard_of
 from tandem.workers.processors.grammar.guided import Guided
 from tandem.workers.processors.reasoning import with_thought
 from tandem.workers.processors.registry import BUILT_INS, Registry
@@ -56,45 +57,54 @@ class ChainBuilder:
         self.build(Request(prompt_token_ids=(0,), regex=".*"))
         self._vocabulary.prefix_tokens(b" ")
 
-    def check(self, request: Request) -> None:
-        """Raise `InvalidRequest` for any error that can be found before the model runs. No plugin is built."""
-        for name, cls, params, order in self._plan(request):
+    def warm_guard(self) -> None:
+        """The same for `check`. If the guard cannot start now, the first constrained request tries again."""
+        with suppress(OSError):
+            guard_of(self._vocabulary).start()
+
+    def check(self, request: Request) -> str:
+        """Raise `InvalidRequest` for any error that can be found before the model runs. No plugin is built.
+
+        Returns the translation of the request's constraint, if it has one, for `build`.
+        """
+        for name, cls, params, _ in self._plan(request):
             if issubclass(cls, Guided) and _is_built_in(cls):
                 try:
-                    cls.check_compile_limits(params)
+                    return cls.checked(self._vocabulary, params)
                 except ValueError as error:
                     raise InvalidRequest(str(error), name) from None
-                except (OSError, SubprocessError) as error:
+                except OSError as error:
                     raise Unavailable(f"{name}: the server could not try it ({describe(error)}); try again") from None
-                self._entry(name, cls, params, order, self._request_info(request))
+        return ""
+
+    def is_constrained(self, request: Request) -> bool:
+        """Whether `check` may wait for the guard."""
+        named = (BUILT_INS.get(spec.name, Builtin) for spec in request.processors)
+        return request.constraint is not None or any(issubclass(cls, Guided) for cls in named)
 
     def is_slow(self, request: Request) -> bool:
         """Whether `build` may take so long that it must stay off the step loop."""
         return (
-            request.constraint is not None
+            self.is_constrained(request)
             or sum(map(len, request.bad_words)) > QUICK_BAD_WORD_CHARS
             or len(request.allowed_token_ids) > QUICK_TOKEN_IDS
             or any(
-                spec.name not in BUILT_INS
-                or issubclass(BUILT_INS[spec.name], Guided)
-                or len(spec.params_json) > QUICK_PARAMS_CHARS
-                for spec in request.processors
+                spec.name not in BUILT_INS or len(spec.params_json) > QUICK_PARAMS_CHARS for spec in request.processors
             )
         )
 
-    def build(self, request: Request, like: Chain | None = None, layout: AnswerLayout | None = None) -> Chain:
+    def build(
+        self, request: Request, like: Chain | None = None, layout: AnswerLayout | None = None, grammar: str = ""
+    ) -> Chain:
         """The processors of one choice. Raises `RequestError`.
 
         `like` is the chain of another choice of the request. Its pure built-ins are shared, not built again.
         """
         shared = {each.order: each for each in (like.entries if like else ()) if each.built_in and each.processor.pure}
-        info = self._request_info(request, layout)
+        ends = (*(() if request.ignore_eos else self.model_info.end_token_ids), *request.stop_token_ids)
+        info = RequestInfo(self._vocabulary, tuple(dict.fromkeys(ends)), layout, grammar)
         entries = [shared.get(planned[-1]) or self._entry(*planned, info) for planned in self._plan(request)]
         return Chain(with_thought(entries, info) if layout else entries)
-
-    def _request_info(self, request: Request, layout: AnswerLayout | None = None) -> RequestInfo:
-        ends = (*(() if request.ignore_eos else self.model_info.end_token_ids), *request.stop_token_ids)
-        return RequestInfo(self._vocabulary, tuple(dict.fromkeys(ends)), layout)
 
     def _plan(self, request: Request) -> list[tuple[str, type[LogitsProcessor], BaseModel, tuple[Stage, int]]]:
         ranks: Counter[Stage] = Counter()

@@ -54,6 +54,19 @@ class Chain:
         forked.failures = len(self.entries) - len(forked.entries)
         return forked
 
+    def ready(self, tokens: Tokens) -> bool:
+        """False if the grammar's mask after this history needs more work than one step should wait for."""
+        for entry in self.entries:
+            if entry.built_in and isinstance(entry.processor, Guided):
+                started = clock()
+                try:
+                    return entry.processor.ready(tokens)
+                except BaseException as error:  # `process` meets it again, and reports it
+                    log_survived(entry.name, "ahead of its mask", error)
+                finally:
+                    self.share.charge(started)
+        return True
+
     def forced(self, tokens: Tokens) -> list[int]:
         """The grammar's jump-forward tokens after this history. Never raises: `process` reports any error."""
         for entry in self.entries:

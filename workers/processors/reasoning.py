@@ -66,6 +66,9 @@ class AfterThought(Guided):
         forked._constraint, forked._follower = self._constraint.fork(), copy.copy(self._follower)
         return forked
 
+    def ready(self, tokens: Tokens) -> bool:
+        return not self._follower.after(tokens).may_answer or self._constraint.ready(self._follower.answer(tokens))
+
     def forced(self, tokens: Tokens) -> list[int]:
         tracker = self._follower.after(tokens)
         return self._constraint.forced(self._follower.answer(tokens)) if tracker.phase is Phase.ANSWER else []

@@ -13,7 +13,7 @@ from tandem.workers.checkpoint.model_info import ModelInfo
 _SPECIAL = b"\xff"  # llguidance's prefix for a special token; this byte never occurs in UTF-8
 _SENTINEL = "\x02"  # put before a text to absorb SentencePiece's prefix space; it merges with nothing
 # llguidance's slices: token sets that a mask can allow whole, without walking the trie. JSON's, and plain words.
-_SLICES = [*LLTokenizer.general_slices(), "[a-z]+", "[a-zA-Z0-9]+"]
+SLICES = [*LLTokenizer.general_slices(), "[a-z]+", "[a-zA-Z0-9]+"]
 
 
 class Vocabulary:
@@ -90,7 +90,12 @@ class Vocabulary:
     @cached_property
     def ll_tokenizer(self) -> LLTokenizer:
         self.bytes_after(b"")  # builds the tables for jump-forward now, off the step loop
-        return LLTokenizer(_GrammarTokens(self, self._texts), slices=_SLICES)  # type: ignore[arg-type]
+        return LLTokenizer(_GrammarTokens(self), slices=SLICES)  # type: ignore[arg-type]
+
+    @property
+    def grammar_tokens(self) -> list[bytes]:
+        """Each token as llguidance sees it, and then its own end token."""
+        return [text or _SPECIAL + b"<%d>" % token_id for token_id, text in enumerate([*self._texts, b""])]
 
     @cached_property
     def _texts(self) -> list[bytes]:
@@ -126,9 +131,9 @@ class _GrammarTokens:
     bos_token_id = None
     special_token_ids = ()
 
-    def __init__(self, vocabulary: Vocabulary, texts: list[bytes]) -> None:
-        self.tokens = [text or _SPECIAL + b"<%d>" % token_id for token_id, text in enumerate([*texts, b""])]
-        self.eos_token_id = len(texts)
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        self.tokens = vocabulary.grammar_tokens
+        self.eos_token_id = vocabulary.size
         self._vocabulary = vocabulary
 
     def __call__(self, text: str) -> list[int]:

@@ -55,6 +55,12 @@ class Verdict:
         self.entry.sequence.append(token)
         self.open = origin is Origin.ACCEPTED and self.entry.sequence.finish is None
 
+    def is_ready(self, ahead: int) -> bool:
+        """If its grammar's mask is not, the token is drawn in a later step. No processor has been called for it."""
+        chain = self.entry.sequence.chain
+        self.open = self.open and (not chain.constrained or chain.ready(self.entry.history(ahead)))
+        return self.open
+
     def postpone(self) -> None:
         """Out of memory: draw the next token in a later step. A stateful plugin cannot be called twice for it."""
         if self.open:
@@ -94,6 +100,7 @@ class Verifier:
             offered = [(verdict, ahead) for verdict in unfinished for ahead in self._next_positions(verdict)]
             positions, later = next_wave(offered, lambda position: position[0].entry.share)
             unfinished = list(dict.fromkeys(verdict for verdict, _ in later + positions))
+            positions = [(verdict, ahead) for verdict, ahead in positions if verdict.is_ready(ahead)]
             for first in range(0, len(positions), SAMPLER_ROWS):
                 self._decide(positions[first : first + SAMPLER_ROWS], logits)
         for share in shares:

@@ -56,7 +56,7 @@ def builder_of(model_info=None, plugins=None):
 
 
 def check(model_info=None, plugins=None, **fields):
-    builder_of(model_info, plugins).check(Request(prompt="x", **fields))
+    return builder_of(model_info, plugins).check(Request(prompt="x", **fields))
 
 
 def chain_of(model_info=None, plugins=None, **fields):

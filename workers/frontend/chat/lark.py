@@ -8,7 +8,7 @@ import json
 from typing import Any
 
 from tandem.workers.chat_format import CALL_ID
-from tandem.workers.processors.grammar.schema import enforceable
+from tandem.workers.processors.strict_json import read_json
 from tandem.workers.processors.thought import Markers
 
 ANY_TEXT = "/(?s:.*)/"
@@ -20,8 +20,8 @@ def string(text: str) -> str:
 
 def json_of(schema: Any) -> str:
     """Raises `ValueError`."""
-    text = schema if isinstance(schema, str) else json.dumps(schema)
-    return "%json " + json.dumps(enforceable(text), ensure_ascii=False, separators=(",", ":"))
+    value = read_json(schema) if isinstance(schema, str) else schema
+    return "%json " + json.dumps(value, ensure_ascii=False, separators=(",", ":"))
 
 
 class LarkWriter:

@@ -6,8 +6,8 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 from urllib.parse import unquote
 
-from tandem.workers.processors.grammar.keywords import CONSTRAINING, DRAFT_3, NEVER_ENFORCED
-from tandem.workers.processors.grammar.string_formats import FORMAT_PATTERNS, NATIVE_FORMATS
+from tandem.workers.processors.grammar.json_schema.keywords import CONSTRAINING, DRAFT_3, NEVER_ENFORCED
+from tandem.workers.processors.grammar.json_schema.string_formats import FORMAT_PATTERNS, NATIVE_FORMATS
 
 Schema = dict[str, Any]
 

@@ -1,6 +1,7 @@
 """A request's tools: which may be called, how a template sees them, and how much of their schemas is enforced."""
 
 import json
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -116,7 +117,7 @@ def _check(grammar: str, chains: ChainBuilder) -> None:
     try:
         chains.check(Request.parse({"prompt_token_ids": (0,), "grammar": grammar}))
     except InvalidRequest as error:
-        raise ValueError(error.detail.removeprefix("grammar: ")) from None
+        raise ValueError(re.sub(r"^(grammar: )?(Lark line \d+: %json )?", "", error.detail)) from None
 
 
 def _parameters(index: int, tool: Tool) -> Schema:

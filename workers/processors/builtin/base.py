@@ -46,6 +46,7 @@ class RequestInfo:
     vocabulary: Vocabulary
     end_ids: tuple[int, ...]  # the tokens that end this request's answer
     layout: AnswerLayout | None = None
+    grammar: str = ""  # its constraint, if a gateway has translated that already
 
 
 class StrictParams(BaseModel):

@@ -1,75 +1,104 @@
-"""The four kinds of constraint, compiled by llguidance and cached."""
+"""A constraint's way to a matcher: the gateway translates and tries it under the guard, and a worker compiles that."""
 
 import json
-from collections.abc import Callable, Sequence
+import re
+import threading
+from collections.abc import Callable, Hashable, Sequence
+from contextlib import suppress
 from functools import lru_cache
-from typing import Any
+from typing import Any, TypeVar
 
-from llguidance import LLMatcher, regex_to_lark
-from llguidance.gbnf_to_lark import any_to_lark
+from llguidance import LLMatcher
 
-from tandem.workers.errors import quote
-from tandem.workers.processors.grammar.guard import try_compiling
-from tandem.workers.processors.grammar.matchers import BYTES, LIMITS, serialize
-from tandem.workers.processors.grammar.schema import enforceable, relax
-from tandem.workers.processors.vocabulary import Vocabulary
+from tandem.workers.processors.grammar import matchers
+from tandem.workers.processors.grammar.guard import Guard, holding
+from tandem.workers.processors.grammar.json_schema.keywords import CONSTRAINING
+from tandem.workers.processors.grammar.syntax.gbnf_parser import TokenTable
+from tandem.workers.processors.grammar.translation import Translate
+from tandem.workers.processors.vocabulary import SLICES, Vocabulary
 
 CACHED_GRAMMARS = 64
 
+_ONE_TOKEN = re.compile(r"<\[([0-9]{1,9})(?:-\1)?\]>")
 
-def from_json_schema(text: str) -> str:
-    return serialize(json_schema=enforceable(text))
-
-
-def from_regex(pattern: str) -> str:
-    return serialize(lark_grammar=f"start: /{regex_to_lark(pattern, 'dw')}/" if pattern else 'start: ""')
+T = TypeVar("T")
+Source = str | tuple[str, ...]
 
 
-def from_grammar(text: str) -> str:
-    try:
-        return serialize(lark_grammar=any_to_lark(text))
-    except Exception as error:  # the converter raises plain Exceptions
-        raise ValueError(f"is neither Lark with a 'start:' rule nor GBNF: {quote(str(error))}") from None
+class Compiled:
+    """A grammar's matchers before their first token, shared: only ever call `deep_copy` on them.
+
+    A copy still shares the lexer, with its cache of states and its error.
+    """
+
+    def __init__(self, vocabulary: Vocabulary, grammar: str) -> None:
+        self.vocabulary, self.grammar = vocabulary, grammar
+        self.matcher = matchers.started(vocabulary.ll_tokenizer, grammar, matchers.STEP_LOOP_LIMITS)
+        if self.matcher.is_error():
+            matchers.check(vocabulary.ll_tokenizer, grammar)
+        self.byte_matcher = LLMatcher(matchers.BYTES, grammar, log_level=0, limits=matchers.STEP_LOOP_LIMITS)
+        self.named_tokens = [int(found[1]) for found in _ONE_TOKEN.finditer(grammar) if int(found[1]) < vocabulary.size]
+        self.exhausted = False  # a copy has reached a limit, which may have left a lexer in error
 
 
-def from_texts(texts: Sequence[str]) -> str:
-    # As one terminal they are a trie in the lexer; as rules they would overflow a row of the parser.
-    literals = " | ".join(json.dumps(text, ensure_ascii=False) for text in dict.fromkeys(texts) if text)
-    start = "start: TEXT?" if "" in texts else "start: TEXT"
-    return serialize(lark_grammar=f"{start}\nTEXT: {literals}" if literals else 'start: ""')
+class _Slot:
+    def __init__(self) -> None:
+        self.lock = threading.Lock()
+        self.value: Any = None
+
+
+def checked(vocabulary: Vocabulary, translate: Translate, source: Source) -> str:
+    """The translation, if it can be enforced and is safe to compile. Raises `ValueError`, or `OSError`."""
+    guard = guard_of(vocabulary)
+    return _once((checked, vocabulary, translate, source), lambda: guard.run("translate", translate.__name__, source))
 
 
 def relaxed(vocabulary: Vocabulary, schemas: Sequence[dict[str, Any]]) -> list[tuple[dict[str, Any], list[str]]]:
-    """`schema.relax` for each of a client's schemas, as a server should call it."""
-    return [relax(schema) for schema in schemas]
+    """`schema.relax` for each of a client's schemas, under the guard. At its limits less is kept, down to nothing."""
+
+    def work() -> str:
+        for shapes_only in (False, True):
+            with suppress(ValueError):
+                return json.dumps(guard_of(vocabulary).run("relax", schemas, shapes_only))
+        return json.dumps([({"type": "object"}, sorted(CONSTRAINING & schema.keys() - {"type"})) for schema in schemas])
+
+    return [(schema, names) for schema, names in json.loads(_once((relaxed, vocabulary, json.dumps(schemas)), work))]
+
+
+def translated(vocabulary: Vocabulary, translate: Translate, source: Source) -> str:
+    """In this process and with no limits, for a constraint that no gateway has seen. Raises `ValueError`."""
+    return _once((translated, vocabulary, translate, source), lambda: translate(source, _token_table(vocabulary)))
+
+
+def compiled(vocabulary: Vocabulary, grammar: str) -> Compiled:
+    """Raises `ValueError`."""
+    key = compiled, vocabulary, grammar
+    if (cached := slot_of(key).value) and cached.exhausted:
+        slot_of(key).value = None
+    return _once(key, lambda: Compiled(vocabulary, grammar))
+
+
+@lru_cache(maxsize=4)
+def guard_of(vocabulary: Vocabulary) -> Guard:
+    return Guard(lambda: (vocabulary.grammar_tokens, SLICES, _token_table(vocabulary)))
 
 
 @lru_cache(maxsize=CACHED_GRAMMARS)
-def check_compile_limits(translate: Callable[[Any], str], source: str | tuple[str, ...]) -> None:
-    """Raise `ValueError` for a constraint that would crash or stall the process that compiled it."""
-    try_compiling(translate(source))
+def slot_of(key: Hashable) -> _Slot:
+    return _Slot()
 
 
-@lru_cache(maxsize=CACHED_GRAMMARS)
-def compiled(vocabulary: Vocabulary, translate: Callable[[Any], str], source: str | tuple[str, ...]) -> LLMatcher:
-    """A matcher before its first token, shared: only ever call `deep_copy` on it. Raises `ValueError`."""
-    matcher = LLMatcher(vocabulary.ll_tokenizer, translate(source), log_level=0, limits=LIMITS)
-    # llguidance never raises. The first mask detects a grammar that admits no text, and fills the copies' cache.
-    matcher.compute_bitmask()
-    if matcher.is_error():
-        raise ValueError(f"cannot be enforced: {error_message(matcher)}")
-    return matcher
+def _once(key: Hashable, work: Callable[[], T]) -> T:
+    """A cached result. Threads that ask for the same one wait for the first. An error is not kept."""
+    slot = slot_of(key)
+    with holding(slot.lock):
+        value: T = work() if slot.value is None else slot.value
+        slot.value = value
+    return value
 
 
-@lru_cache(maxsize=CACHED_GRAMMARS)
-def compiled_for_bytes(translate: Callable[[Any], str], source: str | tuple[str, ...]) -> LLMatcher:
-    """The same for a vocabulary of single bytes. It does not raise: an error stays in the matcher."""
-    return LLMatcher(BYTES, translate(source), log_level=0, limits=LIMITS)
-
-
-def error_message(matcher: LLMatcher) -> str:
-    """The matcher's error as one printable line."""
-    message = matcher.get_error().partition("<non-verbose")[0].partition(" Enable 'coerce_one_of'")[0]
-    message = "no text that this model can write satisfies it" if message.strip() == "NoExtensionBias" else message
-    message = " ".join("".join(char if char.isprintable() else " " for char in message).split())
-    return message if len(message) <= 400 else f"{message[:200]} ... {message[-200:]}"
+@lru_cache(maxsize=4)
+def _token_table(vocabulary: Vocabulary) -> TokenTable:
+    texts = map(vocabulary.model_info.token_bytes.token, range(vocabulary.size))
+    named = {text.decode(errors="replace"): at for at, text in enumerate(texts) if text[:1] + text[-1:] == b"<>"}
+    return TokenTable(vocabulary.size, named)

@@ -2,7 +2,6 @@
 
 import copy
 import json
-import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache
@@ -19,13 +18,14 @@ from torch import Tensor
 from tandem.workers import limits
 from tandem.workers.processors.base import Tokens
 from tandem.workers.processors.builtin.base import Builtin, Stage, StrictParams, as_ids, flat_index, keep_only, per_id
-from tandem.workers.processors.grammar import compiler
-from tandem.workers.processors.grammar.jump_forward import JumpForward
+from tandem.workers.processors.grammar import compiler, matchers, translation
+from tandem.workers.processors.grammar.cursor import Cursor
+from tandem.workers.processors.grammar.tracker import Tracker
+from tandem.workers.processors.history import View
+from tandem.workers.processors.vocabulary import Vocabulary
 from tandem.workers.request import ConstraintText, Several
 
-MASK_SECONDS = 0.25
-CATCH_UP_SECONDS = 0.001  # more for each token that a call has to catch up on, as after a failover
-_MASK_INTERVAL = 16  # while catching up, a mask is computed after this many tokens
+_CHARACTER_TOKENS = 3  # the most that an incomplete character can span
 
 Bits = NDArray[np.uint8]  # one bit per token, lowest first
 
@@ -38,66 +38,72 @@ class Forced:
     prefixes: NDArray[np.int64]  # every token that the text starts with
 
 
-class _NoValidToken(Exception):
-    """The constraint allows no token. The message says why."""
-
-
 class Guided(Builtin):
-    """Keeps a matcher, but catches up from `tokens.output` on any call, so it may be called with any history."""
+    """Keeps a matcher, but catches up with the output on any call, so it may be called with any history."""
 
     pure = False
-    version = f"2+llguidance-{llguidance.__version__}"
+    version = f"3+llguidance-{llguidance.__version__}"
     stage = Stage.GRAMMAR
     translate: ClassVar[Callable[..., str]]  # from the value of its one parameter to llguidance's own form
 
     @classmethod
-    def check_compile_limits(cls, params: BaseModel) -> None:
-        """Raise `ValueError` if it would not be safe to build an instance."""
-        compiler.check_compile_limits(cls.translate, *dict(params).values())
+    def checked(cls, vocabulary: Vocabulary, params: BaseModel) -> str:
+        """What `RequestInfo.grammar` should be. Raises `ValueError` if no instance can safely be built."""
+        return compiler.checked(vocabulary, cls.translate, *dict(params).values())
 
     def prepare(self) -> None:
-        self._vocabulary = self.request_info.vocabulary
-        constraint = type(self).translate, *dict(self.params).values()
-        self._start = compiler.compiled(self._vocabulary, *constraint)
-        self._byte_start = compiler.compiled_for_bytes(*constraint)
-        self._reset()
-        self._end_bits = self._vocabulary.bits(self.request_info.end_ids)
-        # A grammar for tools names its markers by id. An ordinary stop token is text until the constraint is satisfied.
+        vocabulary = self._vocabulary = self.request_info.vocabulary
+        [source] = dict(self.params).values()
+        grammar = self.request_info.grammar or compiler.translated(vocabulary, type(self).translate, source)
+        compiled = compiler.compiled(vocabulary, grammar)
+        self._tracker = Tracker(compiled)
+        self._end_bits = vocabulary.bits(self.request_info.end_ids)
+        # An ordinary stop token is text until the constraint is satisfied. A special token must be named by its id.
+        named = {*compiled.named_tokens} - {*self.request_info.end_ids}
         layout = self.request_info.layout
-        self._text_bits = self._vocabulary.text_bits | self._vocabulary.bits(layout.markers if layout else ())
+        self._text_bits = vocabulary.text_bits | vocabulary.bits([*named, *(layout.markers if layout else ())])
 
     def fork(self) -> Self:
         forked = copy.copy(self)
-        forked._matcher, forked._jump_forward = self._matcher.deep_copy(), self._jump_forward.fork()
+        forked._tracker = self._tracker.fork()
         return forked
+
+    def ready(self, tokens: Tokens) -> bool:
+        """Whether `mask` would return at once. If not, this has done a bounded part of its work."""
+        return self._tracker.ready(tokens.view)
 
     def forced(self, tokens: Tokens) -> list[int]:
         """The jump-forward tokens: they must come next, unless another processor bans one of them."""
-        try:
-            self._catch_up(tokens.output)
-        except _NoValidToken:
+        cursor = self._tracker.cursor(tokens.view)
+        if cursor is None or cursor.broken or self._tracker.private:
             return []
-        forced = list(takewhile(self._is_text, self._jump_forward.tokens(self._vocabulary, tokens.output)))
-        return forced[: self._matcher.validate_tokens(forced)]
+        cursor.jump_forward.extend()
+        forced = list(takewhile(self._is_text, self._forced_tokens(cursor, tokens.view)))
+        return forced[: cursor.matcher.validate_tokens(forced)]
 
     def is_satisfied(self, tokens: Tokens) -> bool:
         """Whether the answer may end here."""
-        try:
-            self._catch_up(tokens.output)
-        except _NoValidToken:
-            return False
-        return self._matcher.is_accepting()
+        cursor = self._tracker.cursor(tokens.view)
+        return cursor is not None and bool(cursor.mask()) and cursor.satisfied and not cursor.broken
 
     def mask(self, tokens: Tokens) -> Bits | Forced:
         """The tokens that may come next."""
-        try:
-            self._catch_up(tokens.output)
-            mask = self._mask(tokens.output)
-            self._check_time()
-        except _NoValidToken as reason:
-            self.no_token_message = f"it leaves no token to choose: {reason}"
-            return np.zeros_like(self._text_bits)
-        return mask
+        if (cursor := self._tracker.cursor(tokens.view)) is None:
+            return self._nothing("its masks are too costly to compute for proposals")
+        vocabulary = self._vocabulary
+        bits = np.frombuffer(cursor.mask(), np.uint8, len(self._text_bits)) & self._text_bits
+        if cursor.at_limit:
+            return self._nothing(matchers.error_message(cursor.matcher))
+        if cursor.broken:
+            return self._nothing("the output so far breaks it")
+        if cursor.satisfied:
+            return bits | self._end_bits
+        if forced := self._forced_tokens(cursor, tokens.view):
+            prefixes = list(filter(self._is_text, vocabulary.prefix_tokens(cursor.jump_forward.text)))
+            # Jump-forward only chooses a tokenization. The token-level matcher decides what is allowed.
+            if bits.tobytes() == vocabulary.bits(prefixes).tobytes():
+                return Forced(forced[0], as_ids(prefixes))
+        return bits
 
     @classmethod
     def apply(cls, instances: Sequence[Self], tokens: Sequence[Tokens], logits: Tensor, rows: Sequence[int]) -> None:
@@ -107,56 +113,12 @@ class Guided(Builtin):
         if free := {row: mask for row, mask in masks.items() if not isinstance(mask, Forced)}:
             _apply_bitmasks(logits, free)
 
-    def _mask(self, output: tuple[int, ...]) -> Bits | Forced:
-        vocabulary, satisfied = self._vocabulary, self._matcher.is_accepting()
-        bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8, len(self._text_bits)) & self._text_bits
-        self._check_errors()
-        if satisfied:
-            return bits | self._end_bits
-        if forced := self._jump_forward.tokens(vocabulary, output):
-            prefixes = list(filter(self._is_text, vocabulary.prefix_tokens(self._jump_forward.text)))
-            # Jump-forward only chooses a tokenization. The token-level matcher decides what is allowed.
-            if bits.tobytes() == vocabulary.bits(prefixes).tobytes():
-                return Forced(forced[0], as_ids(prefixes))
-        return bits
+    def _forced_tokens(self, cursor: Cursor, view: View) -> tuple[int, ...]:
+        return cursor.jump_forward.tokens(self._vocabulary, view.last(min(view.produced, _CHARACTER_TOKENS)))
 
-    def _reset(self) -> None:
-        self._matcher, self._jump_forward = self._start.deep_copy(), JumpForward(self._byte_start)
-        self._consumed: tuple[int, ...] = ()
-
-    def _catch_up(self, output: tuple[int, ...]) -> None:
-        """Set the call's deadline, consume the rest of `output`, and find the text that is forced after it."""
-        self._deadline = time.thread_time() + MASK_SECONDS
-        if output[: len(self._consumed)] != self._consumed or self._matcher.is_error() or self._jump_forward.failed:
-            self._reset()
-        done, vocabulary = len(self._consumed), self._vocabulary
-        self._deadline += CATCH_UP_SECONDS * (len(output) - done)
-        try:
-            for token_id in output[done:]:
-                if token_id >= vocabulary.size or not self._matcher.try_consume_tokens([token_id]):
-                    self._matcher.compute_bitmask()  # a lexer at its limit rejects all tokens, and reports it only here
-                    self._check_errors()
-                    raise _NoValidToken("the output so far breaks it")
-                self._jump_forward.consume(vocabulary.text_of([token_id]))
-                done += 1
-                if (len(output) - done) % _MASK_INTERVAL == _MASK_INTERVAL - 1:
-                    # Only a mask resets llguidance's `step_lexer_fuel`, however many tokens were consumed.
-                    self._matcher.compute_bitmask()
-                    self._jump_forward.extend(self._check_time)
-                self._check_time()
-        finally:
-            self._consumed = output[:done]
-        self._jump_forward.extend(self._check_time)
-
-    def _check_errors(self) -> None:
-        if self._matcher.is_error() or self._jump_forward.failed:
-            failed = self._matcher if self._matcher.is_error() else self._jump_forward.matcher
-            raise _NoValidToken(compiler.error_message(failed))
-
-    def _check_time(self) -> None:
-        # llguidance's own limits do not bound the time of an ambiguous grammar's mask, and the batch waits for it.
-        if time.thread_time() > self._deadline:
-            raise _NoValidToken(f"a mask must take under {MASK_SECONDS} s of CPU time; make it less ambiguous")
+    def _nothing(self, reason: str) -> Bits:
+        self.no_token_message = f"it leaves no token to choose: {reason}"
+        return np.zeros_like(self._text_bits)
 
     def _is_text(self, token_id: int) -> bool:
         return token_id < self._vocabulary.size and bool(self._text_bits[token_id >> 3] >> (token_id & 7) & 1)
@@ -165,7 +127,7 @@ class Guided(Builtin):
 class JsonSchema(Guided):
     """Make the answer one line of JSON that is valid under a schema."""
 
-    translate = staticmethod(compiler.from_json_schema)
+    translate = staticmethod(translation.from_json_schema)
 
     class Params(StrictParams):
         text: ConstraintText = Field(alias="schema", description="A JSON Schema, as an object or as its text.")
@@ -179,7 +141,7 @@ class JsonSchema(Guided):
 class Regex(Guided):
     """Make the whole answer match a regular expression."""
 
-    translate = staticmethod(compiler.from_regex)
+    translate = staticmethod(translation.from_regex)
 
     class Params(StrictParams):
         pattern: ConstraintText
@@ -188,7 +150,7 @@ class Regex(Guided):
 class Grammar(Guided):
     """Make the answer a sentence of a context-free grammar."""
 
-    translate = staticmethod(compiler.from_grammar)
+    translate = staticmethod(translation.from_grammar)
 
     class Params(StrictParams):
         grammar: ConstraintText = Field(description="Lark or GBNF.")
@@ -197,7 +159,7 @@ class Grammar(Guided):
 class AllowedTexts(Guided):
     """Make the answer one of the listed texts."""
 
-    translate = staticmethod(compiler.from_texts)
+    translate = staticmethod(translation.from_texts)
 
     class Params(StrictParams):
         texts: Several[ConstraintText] = Field(min_length=1, max_length=limits.MAX_ALLOWED_TEXTS)

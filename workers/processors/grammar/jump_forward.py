@@ -23,7 +23,8 @@ _ALL_BYTES = 2**256 - 1
 class JumpForward:
     """The matcher has consumed the output and `text`. Results depend on the output's bytes, not on its tokens."""
 
-    def __init__(self, start: LLMatcher) -> None:
+    def __init__(self, start: LLMatcher, consume_byte: Callable[[LLMatcher, int], bool] | None = None) -> None:
+        self._consume_byte = consume_byte or _try_consume
         self.matcher = start.deep_copy()
         self.text = b""  # forced, and not yet written
         self.next_bytes: int | None = None  # one bit per byte that may follow `text`; None until computed
@@ -45,11 +46,13 @@ class JumpForward:
         self.text = self.text[len(known) :]
         if fresh and not self._disabled:
             self.next_bytes = None
-            self._disabled = self.matcher.try_consume_tokens(list(fresh)) < len(fresh) and not self.matcher.is_error()
+            if not all(self._consume_byte(self.matcher, byte) for byte in fresh):
+                self.matcher.compute_bitmask()  # a lexer at its limit rejects all bytes, and reports it only here
+                self._disabled = not self.matcher.is_error()
 
-    def extend(self, check_time: Callable[[], None]) -> None:
+    def extend(self) -> None:
         """Append to `text` while exactly one byte can follow, up to `LOOKAHEAD_BYTES`."""
-        if self._disabled:
+        if self._disabled or self.matcher.is_error():
             self.text, self.next_bytes = b"", 0
             return
         while True:
@@ -59,9 +62,8 @@ class JumpForward:
             if self.next_bytes.bit_count() != 1 or self.next_bytes > _ALL_BYTES or len(self.text) >= LOOKAHEAD_BYTES:
                 return
             byte = self.next_bytes.bit_length() - 1
-            self.matcher.consume_token(byte)
+            self._consume_byte(self.matcher, byte)
             self.text, self.next_bytes = self.text + bytes([byte]), None
-            check_time()
 
     def tokens(self, vocabulary: Vocabulary, output: Sequence[int]) -> tuple[int, ...]:
         """The canonical tokens of `text`, without the last ones if they could merge with the bytes that follow."""
@@ -71,6 +73,10 @@ class JumpForward:
         while len(partial) < len(output) and (vocabulary.text_of(partial) + self.text)[0] & 0xC0 == 0x80:
             partial = tuple(output[-len(partial) - 1 :])
         return _stable_tokens(vocabulary, partial, self.text, self.next_bytes or 0)
+
+
+def _try_consume(matcher: LLMatcher, byte: int) -> bool:
+    return bool(matcher.try_consume_tokens([byte]))
 
 
 @lru_cache(maxsize=4096)

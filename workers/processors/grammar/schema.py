@@ -10,13 +10,17 @@ from collections.abc import Iterator
 from typing import Any
 
 from tandem.workers.errors import quote
-from tandem.workers.processors.grammar.keywords import CONSTRAINING, DRAFT_3
+from tandem.workers.processors.grammar.json_schema.keywords import CONSTRAINING, DRAFT_3
+from tandem.workers.processors.grammar.json_schema.one_of import as_any_of
+from tandem.workers.processors.grammar.json_schema.property_names import rewrite_property_names
+from tandem.workers.processors.grammar.json_schema.relaxation import Relaxation
+from tandem.workers.processors.grammar.json_schema.string_formats import (
+    FORMAT_PATTERNS,
+    KNOWN_LOOK_AHEADS,
+    NATIVE_FORMATS,
+)
+from tandem.workers.processors.grammar.json_schema.subschemas import Schema, subschemas, typed
 from tandem.workers.processors.grammar.matchers import byte_matcher
-from tandem.workers.processors.grammar.one_of import as_any_of
-from tandem.workers.processors.grammar.property_names import rewrite_property_names
-from tandem.workers.processors.grammar.relaxation import Relaxation
-from tandem.workers.processors.grammar.string_formats import FORMAT_PATTERNS, KNOWN_LOOK_AHEADS, NATIVE_FORMATS
-from tandem.workers.processors.grammar.subschemas import Schema, subschemas, typed
 from tandem.workers.processors.strict_json import read_json
 
 # These replace whatever the client wrote under "x-guidance", where it could switch checks off.
@@ -32,7 +36,7 @@ EXACT_INTEGERS = 2**53  # llguidance reads every number as a double
 
 _INT64_MAX = 2**63 - 1
 _NEGATED_CLASS = re.compile(r"\\.|(\[\^)(?!\])(-?)", re.DOTALL)
-_NEEDS_U_ESCAPE = re.compile(r"\\u00[01]|\\u007f|\\x[01]")
+_NEEDS_U_ESCAPE = re.compile(r"\\u00[01]|\\u007f|(?<!\[\^\\)\\x[01]")
 
 
 def enforceable(text: str) -> dict[str, Any]:
@@ -42,6 +46,8 @@ def enforceable(text: str) -> dict[str, Any]:
         root = {}
     if not isinstance(root, dict):
         raise ValueError(f"must be a JSON object (got {quote(root)})")
+    if _admits_all(root.get("not")):
+        raise ValueError('cannot be enforced: its "not" excludes every value')
     own_base_uris = any(node is not root and _sets_base_uri(node) for node in subschemas(root))
     for node in list(subschemas(root)):
         _simplify_not(node)
@@ -67,13 +73,14 @@ def enforceable(text: str) -> dict[str, Any]:
     return {**root, "x-guidance": options}
 
 
-def relax(schema: Schema) -> tuple[Schema, list[str]]:
+def relax(schema: Schema, *, shape_only: bool = False) -> tuple[Schema, list[str]]:
     """A copy that can be enforced, and the sorted keywords that were dropped somewhere in it to make it so.
 
     It admits all that `schema` admits. This compiles the schema, so a server calls it through `compiler.relaxed`.
+    `shape_only` also drops the bounds and patterns, which can be slow to compile.
     """
     root: Schema = json.loads(json.dumps(schema))
-    return root, Relaxation(root, _compiles).run()
+    return root, Relaxation(root, _compiles, shape_only=shape_only).run()
 
 
 def _compiles(schema: Schema) -> bool:
@@ -87,12 +94,15 @@ def _compiles(schema: Schema) -> bool:
 
 def _simplify_not(node: Schema) -> None:
     """Generators write `not: {}` for a type without values."""
-    negated = node.get("not")
-    if negated is False:
+    if node.get("not") is False:
         del node["not"]
-    elif negated is True or (isinstance(negated, dict) and CONSTRAINING.isdisjoint(negated)):
+    elif _admits_all(node.get("not")):
         del node["not"]
         node["enum"] = []
+
+
+def _admits_all(schema: Any) -> bool:
+    return schema is True or (isinstance(schema, dict) and CONSTRAINING.isdisjoint(schema))
 
 
 def _has_open_keys(node: dict[str, Any]) -> bool:

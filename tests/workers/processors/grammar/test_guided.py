@@ -10,7 +10,7 @@ import torch
 
 from tandem.workers.errors import InvalidRequest
 from tandem.workers.processors.base import Tokens
-from tandem.workers.processors.grammar import compiler, guard, guided
+from tandem.workers.processors.grammar import compiler, guard, matchers, translation
 from tests.workers.processors.rows import (
     END,
     SECOND_END,
@@ -123,18 +123,18 @@ def test_an_illegal_proposal_ends_the_forks_row_and_nothing_else():
     assert chain.forced(after("a")) == ids_of("cd")
 
 
-def test_a_grammar_is_compiled_once_for_all_choices_and_threads():
-    chain_of(regex="once [a-z]+")
-    misses = compiler.compiled.cache_info().misses
+def test_a_grammar_is_compiled_once_for_all_choices_and_threads(monkeypatch):
+    compiles, started = [], matchers.started
+    monkeypatch.setattr(matchers, "started", lambda *arguments: compiles.append(1) or started(*arguments))
     with ThreadPoolExecutor(4) as pool:
         masks = list(pool.map(lambda _: allowed(chain_of(regex="once [a-z]+"), ids_of("once")), range(16)))
-    assert compiler.compiled.cache_info().misses == misses and all(mask == masks[0] for mask in masks)
+    assert len(compiles) == 1 and all(mask == masks[0] for mask in masks)
 
 
 def test_other_threads_run_while_llguidance_compiles():
     vocabulary = chain_of(regex="a").entries[0].processor.request_info.vocabulary
-    grammar = compiler.from_json_schema(json.dumps({"enum": [{"a": i} for i in range(3000)]}))
-    thread = threading.Thread(target=compiler.compiled, args=(vocabulary, str, grammar))
+    grammar = translation.from_json_schema(json.dumps({"enum": [{"a": i} for i in range(3000)]}), None)
+    thread = threading.Thread(target=compiler.compiled, args=(vocabulary, grammar))
     interval = sys.getswitchinterval()
     sys.setswitchinterval(100)  # so this thread resumes only when the other releases the GIL
     try:
@@ -144,7 +144,7 @@ def test_other_threads_run_while_llguidance_compiles():
     finally:
         sys.setswitchinterval(interval)
     thread.join()
-    assert where == ("compiled", None)
+    assert where == ("started", None)
 
 
 @pytest.mark.parametrize(
@@ -154,7 +154,6 @@ def test_other_threads_run_while_llguidance_compiles():
         ({"regex": r"[^\s\S]"}, "regex.*no text"),
         ({"grammar": "start: missing"}, "grammar.*missing"),
         ({"grammar": "root = 1"}, "grammar.*neither Lark"),
-        ({"grammar": "root ::= " + "(" * 5000}, "grammar.*neither Lark"),
         ({"grammar": "start: <|start|>"}, "grammar.*special token"),
     ],
 )
@@ -173,12 +172,6 @@ def test_a_grammar_that_would_overflow_the_stack_is_refused():
 def test_a_schema_that_would_compile_for_minutes_is_refused():
     with pytest.raises(InvalidRequest, match=f"within {guard.CPU_SECONDS} s"):
         check(json_schema='{"type": "integer", "multipleOf": 99999989}')
-
-
-def test_a_grammar_whose_masks_take_too_long_ends_its_request(monkeypatch):
-    monkeypatch.setattr(guided, "MASK_SECONDS", -1)
-    with pytest.raises(InvalidRequest, match=r"grammar.*less ambiguous"):
-        processed(chain_of(grammar="start: start start | /[a-z]/"))
 
 
 def test_ten_thousand_allowed_texts_compile():

@@ -1,4 +1,3 @@
-import itertools
 import json
 
 import pytest
@@ -6,7 +5,7 @@ from llguidance import LLParserLimits
 
 from tandem.workers.errors import InvalidRequest
 from tandem.workers.processors.base import Tokens
-from tandem.workers.processors.grammar import compiler, guided
+from tandem.workers.processors.grammar import guided, matchers
 from tandem.workers.processors.grammar.jump_forward import LOOKAHEAD_BYTES
 from tests.workers.processors.rows import END, admits, allowed, byte_level, chain_of, ids_of, processed, sentencepiece
 
@@ -36,7 +35,7 @@ def test_a_long_forced_run_is_found_one_lookahead_at_a_time(kind):
         forced = chain.forced(Tokens((5,), tuple(output)))
         assert LOOKAHEAD_BYTES // 2 < len(text_of(forced)) <= LOOKAHEAD_BYTES and set(text_of(forced)) == set(b"c")
         assert allowed(chain, output) == {forced[0]}
-        assert chain.entries[0].processor._matcher.compute_ff_tokens() == []  # llguidance's own search is off
+        assert chain.entries[0].processor._tracker._cursor.matcher.compute_ff_tokens() == []  # its own search is off
         output += forced
 
 
@@ -67,22 +66,11 @@ def test_a_grammar_that_counts_tokens_is_not_limited_to_as_many_bytes():
     assert admits(" fox fox!", grammar='start: words "!"\nwords[max_tokens=3]: /[a-z ]+/')
 
 
-@pytest.mark.parametrize("length", [0, 900])
-def test_a_limit_of_the_matcher_is_reported_as_that_limit(monkeypatch, length):
-    monkeypatch.setattr(compiler, "LIMITS", LLParserLimits(max_lexer_states=50, verbose_errors=False))
+def test_a_limit_of_the_matcher_is_reported_as_that_limit(monkeypatch):
+    for name in ("LIMITS", "STEP_LOOP_LIMITS"):
+        monkeypatch.setattr(matchers, name, LLParserLimits(max_lexer_states=50, verbose_errors=False))
     with pytest.raises(InvalidRequest, match="too many states"):
-        processed(chain_of(regex=f"[ab]c{{{1000 + length}}}"), ids_of("a") + ids_of("c") * length)
-
-
-@pytest.mark.parametrize(("regex", "written"), [("c{99}", ""), ("[ab]+", "ab" * 30)])
-def test_the_time_limit_covers_looking_ahead_and_catching_up(monkeypatch, regex, written):
-    chain, clock = chain_of(regex=regex), itertools.count(step=guided.MASK_SECONDS / 10)
-    with monkeypatch.context() as patch:
-        patch.setattr(guided.time, "thread_time", lambda: next(clock))
-        with pytest.raises(InvalidRequest, match="CPU time"):
-            processed(chain, ids_of(written))
-    assert next(clock) < 2 * guided.MASK_SECONDS
-    assert allowed(chain, ids_of(written)) == allowed(chain_of(regex=regex), ids_of(written))
+        processed(chain_of(regex="[ab]c{1900}"), ids_of("a") + ids_of("c") * 900)
 
 
 def test_asking_for_forced_tokens_never_raises(monkeypatch):

@@ -12,7 +12,6 @@ from tandem.testing.tiny_model import write_tiny_model
 from tandem.workers.errors import InvalidRequest, ProcessorError
 from tandem.workers.processors.base import LogitsProcessor
 from tandem.workers.processors.grammar import compiler
-from tandem.workers.processors.grammar.guided import JsonSchema
 from tandem.workers.protocol import FinishReason
 from tests.workers.harness import COUNT, LOOP, ask, drive, load_model_info, make_engine, run, submit, table_engine
 from tests.workers.processors.rows import named, sentencepiece
@@ -251,15 +250,14 @@ def test_other_requests_keep_running_while_five_thousand_enum_values_compile(eng
     engine, schema = engines["draft"], {"enum": [f"value {i}" for i in range(5000)]}
     other_has_finished = threading.Event()
 
-    def blocked(text):
+    def blocked(vocabulary, grammar, compiled=compiler.compiled):
         if threading.current_thread() is not threading.main_thread():
             other_has_finished.wait()
-        return compiler.from_json_schema(text)
+        return compiled(vocabulary, grammar)
 
-    monkeypatch.setattr(JsonSchema, "translate", blocked)
+    monkeypatch.setattr(compiler, "compiled", blocked)
     job, result = submit(engine, {"prompt": COUNT, "max_tokens": 20})
     big = engine.preprocessor.prepare(job.request.model_copy(update={"json_schema": json.dumps(schema)}))
-    compiler.compiled.cache_clear()
     engine.add(big)
     drive(engine, {job.id: result})  # any output for the other job would be a KeyError here
     other_has_finished.set()

@@ -3,14 +3,15 @@
 from collections.abc import Callable
 from typing import Any
 
-from tandem.workers.processors.grammar.keywords import APPLICATORS, ASSERTIONS, DRAFT_3, NEVER_ENFORCED
-from tandem.workers.processors.grammar.subschemas import BY_NAME, Schema, subschemas, typed
+from tandem.workers.processors.grammar.json_schema.keywords import APPLICATORS, ASSERTIONS, DRAFT_3, NEVER_ENFORCED
+from tandem.workers.processors.grammar.json_schema.subschemas import BY_NAME, Schema, subschemas, typed
 
 MAX_TRIAL_KEYWORDS = 100_000  # over all trials, each of which compiles the whole schema
 MAX_MULTIPLE_DIGITS = 5  # compile time grows with the value of a `multipleOf`
 
 _IDENTIFIERS = ("$schema", "$id", "id", "$anchor")
 _ORDER = (*_IDENTIFIERS, *APPLICATORS, *ASSERTIONS)
+_SHAPE = (*_IDENTIFIERS, "type", "properties", "additionalProperties", "required", "items", "anyOf", "$ref")
 # Without the first keyword, the others would apply to what it covered.
 _DEPENDENT = {
     "properties": ("additionalProperties",),
@@ -24,7 +25,7 @@ _Site = tuple[int, str]  # a node's index, and one of its keywords
 class Relaxation:
     """Starts from no keywords, and puts back by bisection all those with which the schema still compiles."""
 
-    def __init__(self, root: Schema, compiles: Callable[[Schema], bool]) -> None:
+    def __init__(self, root: Schema, compiles: Callable[[Schema], bool], *, shape_only: bool) -> None:
         self._root, self._compiles = root, compiles
         self._dropped: set[str] = set()
         for node in subschemas(root):
@@ -32,12 +33,13 @@ class Relaxation:
         self._nodes = list(subschemas(root))
         self._originals = [dict(node) for node in self._nodes]
         self._sites = [(at, key) for key in _ORDER for at, node in enumerate(self._nodes) if key in node]
+        self._tried = [site for site in self._sites if not shape_only or site[1] in _SHAPE]
         self._trials = MAX_TRIAL_KEYWORDS // (len(self._sites) + len(self._nodes))
         self._kept: set[_Site] = set()
 
     def run(self) -> list[str]:
         """Change the schema in place, and return the keywords that it lost."""
-        self._keep(self._sites)
+        self._keep(self._tried)
         self._write(self._kept)
         lost = {key for at, key in self._sites if key not in self._nodes[at] and key not in _IDENTIFIERS}
         return sorted(self._dropped | lost)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from tandem.workers.processors.grammar.subschemas import resolve, typed
+from tandem.workers.processors.grammar.json_schema.subschemas import resolve, typed
 
 MAX_BRANCHES = 64  # every pair is compared
 _TYPES = frozenset({"null", "boolean", "number", "string", "array", "object"})

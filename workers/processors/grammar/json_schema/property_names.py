@@ -7,10 +7,10 @@ from typing import Any
 
 from llguidance import LLMatcher, regex_to_lark
 
-from tandem.workers.processors.grammar.keywords import CONSTRAINING
+from tandem.workers.processors.grammar.json_schema.keywords import CONSTRAINING
+from tandem.workers.processors.grammar.json_schema.string_formats import FORMAT_PATTERNS, KEY_FORMATS, NATIVE_FORMATS
+from tandem.workers.processors.grammar.json_schema.subschemas import MAX_REF_DEPTH, Schema, referenced, typed
 from tandem.workers.processors.grammar.matchers import byte_matcher
-from tandem.workers.processors.grammar.string_formats import FORMAT_PATTERNS, KEY_FORMATS, NATIVE_FORMATS
-from tandem.workers.processors.grammar.subschemas import MAX_REF_DEPTH, Schema, referenced, typed
 
 _REPEATED_CLASS = re.compile(r"\^(\[(?:\\.|[^]\\\[])+\]|\\[dw]|[.\w])([+*])\$")
 _ANCHORED = re.compile(r"\^(.*)\$", re.DOTALL)

@@ -1,0 +1,1 @@
+"""GBNF and Lark as their users write them, translated to the dialect of Lark that llguidance reads."""
