@@ -22,11 +22,21 @@ _ANSWER, _CHOICE, _USAGE = (tuple(m.DESCRIPTOR.fields_by_name) for m in (pb.Gene
 _CALL = tuple(pb.ToolCall.DESCRIPTOR.fields_by_name)
 _REASON_NUMBERS: dict[str | None, int] = {reason: number for number, reason in REASONS.items()}
 _ERRORS = {kind.code: kind for kind in errors.RequestError.__subclasses__() if kind.code != errors.RequestError.code}
+_FINER_ERRORS = {kind.__name__: kind for kind in (errors.ContextLengthExceeded, errors.ProcessorError)}
 
 
-def error_from_code(code: str, message: str) -> errors.RequestError:
-    """The error that the name of a gRPC status code stands for."""
-    return _ERRORS.get(code, errors.RequestError)(message)
+def error_metadata(error: errors.RequestError) -> tuple[tuple[str, str], ...]:
+    """What a status code does not say of an error, as trailing metadata."""
+    kind = next(each for each in type(error).__mro__ if each.__module__ == errors.__name__)
+    return ("tandem-error", kind.__name__), ("tandem-field", ascii(error.field)[1:-1][:256])
+
+
+def error_from_code(code: str, message: str, metadata: Mapping[str, Any] = {}) -> errors.RequestError:
+    """The error that the name of a gRPC status code, and `error_metadata`, stand for."""
+    kind = _FINER_ERRORS.get(metadata.get("tandem-error", "")) or _ERRORS.get(code, errors.RequestError)
+    error = kind(message)
+    error.field = metadata.get("tandem-field", "")
+    return error
 
 
 def request_to_proto(request: Request) -> pb.GenerateRequest:

@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     )
     from tandem.workers.config import EngineConfig as EngineConfig
     from tandem.workers.errors import (
+        ContextLengthExceeded as ContextLengthExceeded,
         DeadlineExceeded as DeadlineExceeded,
         InvalidRequest as InvalidRequest,
         Overloaded as Overloaded,
@@ -65,8 +66,8 @@ _MODULES = {
     "cluster.client.llm": "LLM",
     "workers.chat_format": "CallSyntax ChatFormat QuotedArguments TaggedArguments",
     "workers.config": "EngineConfig",
-    "workers.errors": "DeadlineExceeded InvalidRequest Overloaded ProcessorError RequestError StartupError "
-    "TandemError Unauthenticated Unavailable Unimplemented",
+    "workers.errors": "ContextLengthExceeded DeadlineExceeded InvalidRequest Overloaded ProcessorError RequestError "
+    "StartupError TandemError Unauthenticated Unavailable Unimplemented",
     "workers.processors.base": "LogitsProcessor TokenId Tokens",
     "workers.protocol": "Engine EngineStats Failed Finished FinishReason Job Logprob Origin Output Piece Progress",
     "workers.request": "Message Request Tool ToolCall",

@@ -23,7 +23,7 @@ from tandem.cluster.gateway.gateway import Gateway
 from tandem.cluster.gateway.stream import Stream, read_whole
 from tandem.protos import inference_pb2 as pb
 from tandem.workers import limits
-from tandem.workers.errors import InvalidRequest, RequestError, Unimplemented
+from tandem.workers.errors import DeadlineExceeded, InvalidRequest, RequestError, Unimplemented
 from tandem.workers.request import Request
 
 log = logging.getLogger(__name__)
@@ -111,16 +111,16 @@ class GrpcServer:
                     response = await method(data, context)
                 return None if response is None else response.SerializeToString()
             except RequestError as error:
-                code, details = error.code, str(error)
+                failure = error
             except (grpc.aio.BaseError, asyncio.InvalidStateError):  # a write to a client that has just left
                 return None
             except TimeoutError:
-                code, details = "DEADLINE_EXCEEDED", f"the client read nothing for {limits.MAX_UNREAD_SECONDS} s"
+                failure = DeadlineExceeded(f"the client read nothing for {limits.MAX_UNREAD_SECONDS} s")
             except Exception as error:
                 log.exception("a gRPC call failed")
-                code, details = "INTERNAL", f"the server failed with {type(error).__name__}: see its log"
-            short = details.encode(errors="backslashreplace")[:LONGEST_DETAILS].decode(errors="ignore")
-            return await context.abort(grpc.StatusCode[code], short)
+                failure = RequestError(f"the server failed with {type(error).__name__}: see its log")
+            short = str(failure).encode(errors="backslashreplace")[:LONGEST_DETAILS].decode(errors="ignore")
+            return await context.abort(grpc.StatusCode[failure.code], short, wire.error_metadata(failure))
 
         return call
 

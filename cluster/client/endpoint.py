@@ -55,6 +55,7 @@ class Endpoint:
 
     def _translate(self, error: grpc.RpcError) -> errors.RequestError:
         code, details = error.code().name, error.details() or ""
+        metadata = {key: value for key, value in error.trailing_metadata() or () if key.startswith("tandem-")}
         if code == "UNAVAILABLE" and any(sign in details for sign in _NOT_REACHED):
             if re.search("ssl|tls|handshake|socket closed|connection reset", details, re.IGNORECASE):
                 cause = details.rpartition("last error: ")[2]
@@ -62,9 +63,9 @@ class Endpoint:
             return errors.Unavailable(f"no server answers at {self.address}: start one with `tandem serve`")
         if code == "RESOURCE_EXHAUSTED" and "larger than max" in details:
             return errors.InvalidRequest(f"the request is too large: {details}")  # trying again would not help
-        if code == "INTERNAL" and details.startswith("processor "):
+        if code == "INTERNAL" and details.startswith("processor ") and not metadata:  # from release 0.1.0
             return errors.ProcessorError(details)
-        return wire.error_from_code(code, details or code)
+        return wire.error_from_code(code, details or code, metadata)
 
 
 def _credentials(tls: bool | str | Path) -> grpc.ChannelCredentials:

@@ -16,7 +16,7 @@ from tandem.cluster.engine_class import _missing
 from tandem.workers.config import DEFAULT_MODEL
 from tests.servers import MODEL
 
-PAGES = ["../README", "getting-started", "openai", "python", "command-line", "engines"]
+PAGES = ["../README", "getting-started", "openai", "chat", "python", "command-line", "engines"]
 
 
 def page(name):

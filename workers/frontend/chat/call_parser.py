@@ -14,7 +14,7 @@ from tandem.workers.processors.thought import Markers, overlap
 from tandem.workers.request import ToolCall
 
 Steps = Generator[None, None, None]
-_JSON_SYNTAX = re.compile(r'\\.?|["{}]', re.DOTALL)
+_JSON_SYNTAX = re.compile(r'\\.?|[]["{}]', re.DOTALL)
 _ID = "[A-Za-z0-9]{9}"
 
 
@@ -61,6 +61,7 @@ class CallParser:
             before = syntax.between.lstrip()
 
     def _json(self) -> Steps:
+        """An object or an array, whose strings may hold any delimiter."""
         depth, in_string = 0, False
         while True:
             end = len(self._text)
@@ -69,8 +70,8 @@ class CallParser:
                     end = found.start()
                 elif found[0] == '"':
                     in_string = not in_string
-                elif found[0] in "{}" and not in_string:
-                    depth += 1 if found[0] == "{" else -1
+                elif found[0] in "{}[]" and not in_string:
+                    depth += 1 if found[0] in "{[" else -1
                     if not depth:
                         self._emit(self._pop(found.end()))
                         return
@@ -100,7 +101,7 @@ class CallParser:
         while not self._text:
             yield
         if {"{": "object", "[": "array"}.get(self._text[0]) in kinds:
-            yield from self._nested()
+            yield from self._json()
             yield from self._match(re.escape(end))
             return
         while end not in self._text:
@@ -114,15 +115,6 @@ class CallParser:
             if kind != "string" and bare == bare.strip() and (kind in kinds or "string" not in kinds):
                 written = bare
         self._emit(written)
-
-    def _nested(self) -> Steps:
-        """A JSON object or array, whose strings may hold the delimiter that follows it."""
-        depth = 0
-        while True:
-            match = yield from self._match(r'(?:"(?:\\.|[^"\\])*"|[^"\[\]{}])*+([\[\]{}])')
-            self._emit(match[0])
-            if not (depth := depth + (1 if match[1] in "[{" else -1)):
-                return
 
     def _quoted(self, quote: str) -> Steps:
         item = rf"(?P<quote>{re.escape(quote)})|(?P<sign>[][{{}},])|(?P<word>[\w.+-]+)(?=[],}}])"

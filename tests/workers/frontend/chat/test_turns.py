@@ -1,0 +1,100 @@
+"""No message is lost, whatever the template would drop."""
+
+import json
+import re
+
+import pytest
+
+from tandem import InvalidRequest
+from tests.workers.frontend.chat.rig import ASK, TOOLS, Rig, exchange
+from tests.workers.frontend.chat.templates import BY_FORMAT, HERMES, OPENS_THOUGHT, PLAIN
+
+
+def skipping(condition):
+    return PLAIN.replace("in messages %}", f"in messages %}}{{% if {condition} %}}{{% continue %}}{{% endif %}}")
+
+
+def refusing(condition, source=PLAIN):
+    check = f"{{% if {condition} %}}{{{{ raise_exception('no') }}}}{{% endif %}}"
+    return "{% for m in messages %}" + check + "{% endfor %}" + source
+
+
+def said(*roles):
+    return [{"role": role, "content": f"said {index}."} for index, role in enumerate(roles)]
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        PLAIN,
+        HERMES,
+        BY_FORMAT["llama3"],
+        skipping("message.role == 'system' and not loop.first"),
+        skipping("message.role == 'system' and (not loop.first or messages[-1].role != 'user')"),
+        skipping("message.role not in ('user', 'assistant')"),
+        refusing("m.role == 'system' or (not loop.first and m.role == loop.previtem.role)"),
+        refusing("m.role == 'tool' and m.tool_call_id | length != 9", HERMES),
+    ],
+    ids=range(8),
+)
+def test_every_message_call_and_result_reaches_the_model(source):
+    messages = said("system", "developer", "user", "user", "assistant", "system", "user")
+    call, first, second = json.loads(json.dumps(exchange(content=None)).replace("callid", "a_long_call_id"))
+    prompt = Rig(source).prompt([*messages, call, second, first], tools=TOOLS)
+    wanted = [message["content"] for message in messages] + ["The weather now.", '"days": 2', "result of time"]
+    assert [text for text in wanted if prompt.count(text) != 1] == []
+    assert 0 < prompt.index("result of weather") < prompt.index("result of time")
+
+
+def test_a_template_that_shows_everything_gets_the_conversation_as_it_is():
+    rig = Rig(HERMES)
+    messages = [*said("system", "user", "system", "user"), *exchange(content="Wait.", reasoning_content="Hm.")]
+    own = rig.tokenizer.apply_chat_template(messages, tools=TOOLS, tokenize=False, add_generation_prompt=True)
+    assert rig.prompt(messages, tools=TOOLS) == own
+
+
+def test_a_template_that_ignores_tools_is_told_of_them_and_of_calls_in_text():
+    prompt = Rig(PLAIN).prompt([*ASK, *exchange([("time", {})])], tools=TOOLS)
+    assert re.match(r"<\|start\|>system\nYou can call .*The weather now", prompt, re.DOTALL)
+    assert (
+        'assistant\n<tool_call>[{"name": "time", "arguments": {}}]</tool_call><|end|>\n<|start|>user\nThe f' in prompt
+    )
+
+
+def test_what_cannot_be_shown_is_refused_by_name():
+    rig = Rig(skipping("message.role == 'context'"))
+    assert "said 1." in rig.prompt(said("user", "document"))
+    broken = {"role": "assistant", "tool_calls": [{"name": "f", "arguments": '{"a": "\\ud800"}'}]}
+    for source, fields, field in (
+        (rig, {"messages": said("user", "context")}, "messages.1.role"),
+        (rig, {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "messages"),
+        (rig, {"chat_template_kwargs": {"chat_template": "{{ 1 }}"}}, "chat_template_kwargs"),
+        (rig, {"chat_template_kwargs": "[]"}, "chat_template_kwargs"),
+        (rig, {"continue_final_message": True, "add_generation_prompt": True}, "add_generation_prompt"),
+        (Rig(HERMES), {"messages": [*ASK, broken]}, "messages"),
+    ):
+        with pytest.raises(InvalidRequest) as refusal:
+            source.prompt(**fields)
+        assert refusal.value.field == field
+
+
+def test_the_last_message_can_be_continued_and_so_can_its_thought():
+    rig = Rig(HERMES)
+    for last, ending, parsed in (
+        ({"content": "It is"}, "assistant\nIt is", ("", " a</think>b", [])),
+        ({"content": "<think>So"}, "assistant\n<think>So", ("a", "b", [])),
+        ({"reasoning_content": "So"}, "assistant\n<think>So", ("a", "b", [])),
+    ):
+        asked = {"messages": [*ASK, {"role": "assistant", **last}], "continue_final_message": True}
+        assert rig.prompt(**asked).endswith(ending)
+        answer = rig.spelled(" a</think>b") if "It" in ending else " a</think>b"
+        assert rig.parse(rig.job(**asked), answer) == parsed
+    assert rig.prompt(add_generation_prompt=False).endswith("Paris?<|end|>")
+
+
+def test_the_effort_and_the_variables_reach_the_template():
+    rig = Rig("{{ reasoning_effort }} {{ mood }} " + HERMES)
+    assert rig.prompt(reasoning_effort="xhigh", chat_template_kwargs={"mood": "glad"}).startswith("high glad ")
+    assert rig.prompt(reasoning_effort="none").endswith("<think></think>")
+    assert rig.prompt(chat_template_kwargs={"enable_thinking": False}).endswith("<think></think>")
+    assert Rig(OPENS_THOUGHT).prompt(reasoning_effort="none").endswith("<think>\n</think>")
