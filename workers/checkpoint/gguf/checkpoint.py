@@ -9,6 +9,9 @@ from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import gguf
+import numpy as np
+
 from tandem.workers.checkpoint.gguf.config import config_values
 from tandem.workers.checkpoint.gguf.header import Damaged, Header, Unsupported, read_header
 from tandem.workers.checkpoint.gguf.names import ROPE_FACTORS, views_of
@@ -41,6 +44,7 @@ class GgufCheckpoint:
             self._header = _join([path.with_name(part) for part in parts_of(path.name)], whole)
             self.config = _config(config_values(self._header))
             self._views = views_of(self._header.tensors, self.config)
+            _check_types(self._header)
             self._vocabulary = StoredVocabulary.read(self._header.metadata)
             if len(self._vocabulary.tokens) != self.config.vocab_size:
                 raise Damaged(f"it has {len(self._vocabulary.tokens)} tokens and {self.config.vocab_size} embeddings")
@@ -100,6 +104,14 @@ def _join(paths: list[Path], whole: bool) -> Header:
     if len(tensors) != sum(len(header.tensors) for header in headers):
         raise Damaged("two of its parts have the same tensor")
     return Header(headers[0].metadata, tensors)
+
+
+def _check_types(header: Header) -> None:
+    for kind in {tensor.type for tensor in header.tensors.values()}:
+        try:
+            gguf.dequantize(np.zeros(gguf.GGML_QUANT_SIZES[kind][1], np.uint8), kind)
+        except NotImplementedError:
+            raise Unsupported(f"it has tensors of type {kind.name}, which the gguf package cannot read") from None
 
 
 def _config(values: dict[str, Any]) -> PreTrainedConfig:

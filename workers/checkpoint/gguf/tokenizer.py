@@ -87,7 +87,7 @@ def build_tokenizer(vocabulary: StoredVocabulary, metadata: dict[str, Any]) -> P
         bos_token=bos,
         eos_token=vocabulary.name_of(vocabulary.eos_token_id) or None,
         add_bos_token=adds_bos and bool(bos),
-        chat_template=_chat_template(metadata),
+        chat_template=_chat_template(metadata, bos if adds_bos else None),
     )
 
 
@@ -149,10 +149,16 @@ def _merges_by_score(vocabulary: StoredVocabulary, ids: dict[str, int]) -> list[
     return [merge[2:] for merge in merges]
 
 
-def _chat_template(metadata: dict[str, Any]) -> str | dict[str, str] | None:
-    """Like transformers, a file can have further templates by name, such as one for tools."""
+def _chat_template(metadata: dict[str, Any], bos: str | None) -> str | dict[str, str] | None:
+    """Like transformers, a file can have further templates by name, such as one for tools.
+
+    llama.cpp starts every prompt with `bos`, so a template that does not write it gets it in front.
+    """
     keys = {key: key[len(TEMPLATE) + 1 :] or "default" for key in metadata if f"{key}.".startswith(f"{TEMPLATE}.")}
     if wrong := [key for key in keys if not isinstance(metadata[key], str)]:
         raise Damaged(f"its {quote(wrong[0])} is not text")
     templates = {name: metadata[key] for key, name in keys.items()}
+    for name, template in templates.items():
+        if bos and template and bos not in template and "bos_token" not in template:
+            templates[name] = "{{ bos_token }}" + template
     return templates if len(templates) > 1 else next(iter(templates.values()), None)

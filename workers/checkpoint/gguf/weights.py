@@ -10,7 +10,7 @@ from gguf import GGMLQuantizationType as Type
 from torch import Tensor
 
 from tandem.workers.checkpoint.gguf.blocks import BLOCK_TYPES, Array
-from tandem.workers.checkpoint.gguf.header import StoredTensor, Unsupported
+from tandem.workers.checkpoint.gguf.header import StoredTensor
 from tandem.workers.checkpoint.gguf.names import View
 from tandem.workers.checkpoint.quantized import BlockQuantized, Blocks, Weight
 from tandem.workers.errors import StartupError, quote
@@ -24,11 +24,6 @@ class GgufWeights:
     def __init__(self, name: str, views: dict[str, View]) -> None:
         self.name, self._views = name, views
         self._tensors = {view.tensor for view in views.values()}
-        for kind in {tensor.type for tensor in self._tensors} - FLOATS.keys() - BLOCK_TYPES.keys():
-            try:
-                gguf.dequantize(np.zeros(gguf.GGML_QUANT_SIZES[kind][1], np.uint8), kind)
-            except NotImplementedError:
-                raise Unsupported(f"it has tensors of type {kind.name}, which the gguf package cannot read") from None
         self.shapes = {key: view.shape for key, view in views.items()}
         self.parameters = sum(math.prod(tensor.shape) for tensor in self._tensors)
         self.stored_bytes = _loaded_bytes(self._tensors)

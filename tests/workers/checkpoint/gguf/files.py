@@ -102,7 +102,8 @@ def write(path, metadata, tensors, **splitting):
     writer = gguf.GGUFWriter(path, metadata["general.architecture"], **splitting)
     for key, value in metadata.items():
         if value is not None and key != "general.architecture":
-            writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
+            kind = gguf.GGUFValueType.UINT32 if type(value) is int else gguf.GGUFValueType.get_type(value)
+            writer.add_key_value(key, value, kind)
     for name, tensor in tensors.items():
         if tensor is not None:
             kind, values = tensor if isinstance(tensor, tuple) else (None, tensor)

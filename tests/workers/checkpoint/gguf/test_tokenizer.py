@@ -83,3 +83,12 @@ def test_end_tokens_defaults_and_templates_come_from_the_file(contents, tmp_path
     assert [info.token_bytes.text(last - back) for back in (3, 2, 1, 0)] == [b"</s>", b"", b"<think>", b""]
     assert info.encode("<think><|im_end|>") == [last - 1, last - 2]
     assert info.tokenizer.chat_template == {"default": metadata["tokenizer.chat_template"], "tool_use": "tools"}
+
+
+@pytest.mark.parametrize("template", ["hi", "{{ bos_token }}hi", "<|start|>hi"])
+def test_a_file_that_asks_for_a_start_token_gets_exactly_one(contents, tmp_path, template):
+    changes = {"tokenizer.ggml.add_bos_token": True, "tokenizer.ggml.bos_token_id": 1}
+    path = files.write(tmp_path / "m.gguf", contents[0] | changes | {"tokenizer.chat_template": template}, contents[1])
+    preprocessor = Preprocessor.load(EngineConfig(model=str(path)))
+    for request in (Request(prompt="hi"), Request(messages=[{"role": "user", "content": "?"}])):
+        assert list(preprocessor.tokenize(request)) == [1, *preprocessor.model_info.encode("hi")]
