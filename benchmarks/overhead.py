@@ -1,4 +1,4 @@
-"""A step's time outside the models, as the batch grows.
+"""A step's time outside the models, as the batch grows and as the answers grow.
 
     python -m benchmarks.overhead
 
@@ -6,6 +6,7 @@ The models are stand-ins of the default vocabulary's width, and their own time i
 """
 
 import time
+from dataclasses import replace
 from statistics import median
 
 import torch
@@ -14,6 +15,7 @@ from tandem.workers.config import DEFAULT_MODEL, EngineConfig
 from tandem.workers.engine import SpeculativeEngine
 from tandem.workers.frontend.preprocessor import Preprocessor
 from tandem.workers.models.base import Batch
+from tandem.workers.protocol import Progress
 from tandem.workers.request import Request
 
 BATCHES = (8, 16, 32, 64, 128, 256)
@@ -22,10 +24,17 @@ KINDS = {
     "top-p, penalty": {"temperature": 0.7, "top_p": 0.9, "frequency_penalty": 0.5, "draft_tokens": 0},
     "the same, 2 proposals": {"temperature": 0.7, "top_p": 0.9, "frequency_penalty": 0.5, "draft_tokens": 2},
 }
+HISTORIES, HISTORY_BATCH = (100, 1000, 8000), 64
+PLAIN = KINDS["greedy"]
+READERS = {
+    "no processor": PLAIN,
+    "penalties, bad words": PLAIN | {"repetition_penalty": 1.1, "frequency_penalty": 0.5, "bad_words": ["red fox"]},
+    "dry": PLAIN | {"processors": [{"name": "dry"}]},
+}
 
 
 class StandIn:
-    device, block_bytes, max_context = torch.device("cpu"), 1, 1024
+    device, block_bytes, max_context = torch.device("cpu"), 1, 8448
     recurrent_state = None
     expert_share = 1.0
 
@@ -43,13 +52,17 @@ class StandIn:
         return logits
 
 
-def step_seconds(preprocessor: Preprocessor, config: EngineConfig, sequences: int, fields: dict[str, float]) -> float:
+def step_seconds(
+    preprocessor: Preprocessor, config: EngineConfig, sequences: int, fields: dict, history: int = 0
+) -> float:
     model, engine, times = StandIn(preprocessor.model_info.vocab_size), SpeculativeEngine(), []
     engine.assemble(config, preprocessor, model, model)
     for index in range(sequences):
-        engine.add(
-            preprocessor.prepare(Request.parse({"prompt_token_ids": [index] * 200, "ignore_eos": True, **fields}))
-        )
+        job = preprocessor.prepare(Request.parse({"prompt_token_ids": [index] * 200, "ignore_eos": True, **fields}))
+        output = torch.randint(100, 600, (history,), generator=torch.Generator().manual_seed(index)).tolist()
+        engine.add(replace(job, progress=(Progress(tuple(output)),)) if history else job)
+    while sum(sequence.uncomputed == 1 for sequence in engine.scheduler.running) < sequences:
+        engine.step()
     for _ in range(9):
         start, model.seconds = time.perf_counter(), 0.0
         engine.step()
@@ -59,7 +72,7 @@ def step_seconds(preprocessor: Preprocessor, config: EngineConfig, sequences: in
 
 def main() -> None:
     torch.set_num_threads(1)
-    config = EngineConfig(model=DEFAULT_MODEL, max_context=1024, step_tokens=2**16)
+    config = EngineConfig(model=DEFAULT_MODEL, max_context=StandIn.max_context, step_tokens=2**16)
     preprocessor = Preprocessor.load(config)
     print(f"{'microseconds a sequence, at':28}", *(f"{size:6}" for size in BATCHES))
     for kind, fields in KINDS.items():
@@ -68,6 +81,10 @@ def main() -> None:
             *(f"{1e6 * step_seconds(preprocessor, config, n, fields) / n:6.0f}" for n in BATCHES),
             flush=True,
         )
+    print(f"\n{'the same, after output tokens':28}", *(f"{length:5}" for length in HISTORIES))
+    for kind, fields in READERS.items():
+        seconds = [step_seconds(preprocessor, config, HISTORY_BATCH, fields, length) for length in HISTORIES]
+        print(f"{kind:28}", *(f"{1e6 * each / HISTORY_BATCH:6.0f}" for each in seconds), flush=True)
 
 
 if __name__ == "__main__":
