@@ -83,5 +83,5 @@ CASES: dict[str, Callable[[int], list[Send]]] = {
     "protobuf of empty messages": lambda k: [
         partial(call, data=pb.GenerateRequest(messages=[{}]).SerializeToString() * 800_000 * k)
     ],
-    "protobuf of token ids": lambda k: generate(k, prompt_token_ids=[1000] * 4_000_000),
+    "protobuf of token ids": lambda k: generate(k, prompt_token_ids=[1000] * 1_000_000),
 }

@@ -50,6 +50,7 @@ OPTIONS = (
     ("grpc.server_max_unrequested_time_in_server", 600),
 )
 LONGEST_DETAILS = 2000  # bytes: escaped, they still fit the 8 KiB of metadata that a client accepts
+IDS_PER_TURN = 2**16  # of the event loop, copied into a response
 _LARGE_MESSAGES = ThreadPoolExecutor(1, "large-messages")
 _HEALTH = health_pb2.HealthCheckResponse
 
@@ -140,7 +141,11 @@ class GrpcServer:
         return await self._gateway.open(request)
 
     async def _tokenize(self, data: bytes, context: Context) -> Message:
-        return pb.TokenizeResponse(token_ids=await self._gateway.tokenize(await _read(pb.TokenizeRequest, data)))
+        ids, response = await self._gateway.tokenize(await _read(pb.TokenizeRequest, data)), pb.TokenizeResponse()
+        for start in range(0, len(ids), IDS_PER_TURN):
+            response.token_ids.extend(ids[start : start + IDS_PER_TURN])
+            await asyncio.sleep(0)
+        return response
 
     async def _list_processors(self, data: bytes, context: Context) -> Message:
         return self._gateway.processors()

@@ -8,6 +8,7 @@ from tandem.workers import limits
 from tandem.workers.errors import InvalidRequest
 
 _LENGTH_DELIMITED = 2
+_CONTINUATIONS = bytes(range(128, 256))  # all but the last byte of a varint
 _FIXED_BYTES = {1: 8, 5: 4}  # by wire type
 
 
@@ -30,9 +31,9 @@ class JsonCounter:
 
 
 def check_proto_fields(data: bytes, kind: type[Message]) -> None:
-    """A packed list is one field. What is malformed is left for the parser to refuse."""
+    """What is malformed is left for the parser to refuse."""
     if _count_fields(data, 0, len(data), kind.DESCRIPTOR, limits.MAX_BODY_VALUES) > limits.MAX_BODY_VALUES:
-        raise InvalidRequest(f"the message must hold at most {limits.MAX_BODY_VALUES} fields")
+        raise InvalidRequest(f"the message must hold at most {limits.MAX_BODY_VALUES} values")
 
 
 def _count_fields(data: bytes, at: int, end: int, descriptor: Any, most: int) -> int:
@@ -43,8 +44,11 @@ def _count_fields(data: bytes, at: int, end: int, descriptor: Any, most: int) ->
         tag, at = _varint(data, at)
         if tag & 7 == _LENGTH_DELIMITED:
             length, at = _varint(data, at)
-            if length and (field := descriptor.fields_by_number.get(min(tag >> 3, 2**29))) and field.message_type:
+            field = length and descriptor.fields_by_number.get(min(tag >> 3, 2**29))
+            if field and field.message_type:
                 fields += _count_fields(data, at, min(end, at + length), field.message_type, most - fields)
+            elif field and field.is_packed:
+                fields += len(data[at : min(end, at + length)].translate(None, _CONTINUATIONS))
             at += length
         else:
             at = _varint(data, at)[1] if tag & 7 == 0 else at + _FIXED_BYTES.get(tag & 7, 0)

@@ -113,13 +113,13 @@ def test_punctuation_in_strings_is_not_counted_wherever_the_chunks_end(texts, si
     assert counter.values == len(texts)
 
 
-def test_fields_are_counted_within_messages_and_not_within_strings_or_packed_lists(monkeypatch):
+def test_fields_are_counted_within_messages_and_lists_and_not_within_strings(monkeypatch):
     fields = {"messages": [{"role": "a", "content": "\n\0" * 99}], "prompt_token_ids": [300] * 99}
     data = pb.GenerateRequest(**fields, temperature=1, seed=-1).SerializeToString()
-    monkeypatch.setattr(limits, "MAX_BODY_VALUES", 6)
+    monkeypatch.setattr(limits, "MAX_BODY_VALUES", 105)
     check_proto_fields(data, pb.GenerateRequest)
-    monkeypatch.setattr(limits, "MAX_BODY_VALUES", 5)
-    with pytest.raises(InvalidRequest, match="at most 5 fields"):
+    monkeypatch.setattr(limits, "MAX_BODY_VALUES", 104)
+    with pytest.raises(InvalidRequest, match="at most 104 values"):
         check_proto_fields(data, pb.GenerateRequest)
 
 
