@@ -5,6 +5,17 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from transformers.core_model_loading import Concatenate, MergeModulelist, WeightConverter
+
+
+def separate_experts() -> list[WeightConverter]:
+    """Quantized checkpoints store each expert as three linear layers, which transformers has no conversion for."""
+    experts = "feed_forward.experts"
+    gate, up, down = (f"{experts}.*.{name}_proj.weight" for name in ("gate", "up", "down"))
+    return [
+        WeightConverter([gate, up], f"{experts}.gate_up_proj", [MergeModulelist(0), Concatenate(1)]),
+        WeightConverter(down, f"{experts}.down_proj", [MergeModulelist(0)]),
+    ]
 
 
 def adapt_llama4(model: Any) -> None:

@@ -22,7 +22,7 @@ from transformers.pytorch_utils import Conv1D
 from tandem.workers.checkpoint.base import StoredWeights
 from tandem.workers.checkpoint.quantized import Quantized, Weight
 from tandem.workers.errors import StartupError, one_line, quote
-from tandem.workers.models.transformers_llama4 import adapt_llama4
+from tandem.workers.models.transformers_llama4 import adapt_llama4, separate_experts
 from tandem.workers.models.transformers_support import build_without_weights
 
 log = logging.getLogger(__name__)
@@ -112,6 +112,7 @@ def _sources(module: PreTrainedModel, tensors: StoredWeights) -> dict[str, _Sour
     transforms, known, prefix = get_model_conversion_mapping(module), module.state_dict(), module.base_model_prefix
     renamings = [each for each in transforms if isinstance(each, WeightRenaming)]
     converters = [each for each in transforms if isinstance(each, WeightConverter)]
+    converters += separate_experts() if module.config.model_type == "llama4_text" else []
     by_pattern = {pattern: each for each in converters for pattern in each.source_patterns}
     sources: dict[str, _Source] = {}
     for key in sorted(tensors.shapes, key=dot_natural_key):
@@ -138,7 +139,7 @@ def _read(module: PreTrainedModel, tensors: StoredWeights, target: str, source: 
     groups = [source.keys.get(pattern, []) for pattern in converter.source_patterns]
     operations = [(type(each).__name__, getattr(each, "dim", None)) for each in converter.operations]
     are_matrices = all(len(tensors.shapes[key]) == 2 for keys in groups for key in keys)
-    if has_experts and not _is_transposed(owner) and operations in STACKING and are_matrices:
+    if has_experts and operations in STACKING and are_matrices:
         if len(set(map(len, groups))) > 1:
             raise StartupError(f"model {quote(tensors.name)} lacks a tensor of {target}: its experts are not complete")
         experts = zip(*groups, strict=True)

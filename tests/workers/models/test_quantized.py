@@ -13,6 +13,7 @@ from tandem.workers.config import EngineConfig
 from tandem.workers.errors import StartupError
 from tandem.workers.models import load
 from tandem.workers.models.base import Batch, Span
+from tandem.workers.models.cuda import load as cuda_load
 from tandem.workers.models.support import read_config
 from tandem.workers.models.transformers_loader import load_module, widen
 from tests.workers.checkpoint.quantization import writers
@@ -29,6 +30,7 @@ SEVERAL = writers.groups_of(
 )
 MIXED = layers_in(("[ko]_proj.weight", "FP8 channel"), ("up_proj.weight", "W8A16"), ("(q|gate)_proj.weight", "W4A16"))
 EXPERTS = zoo.EXPERTS | {"num_experts_per_tok": 4, "intermediate_size": 96}  # all, so rounding changes no choice
+LLAMA4 = {"intermediate_size_mlp": 50, "num_experts_per_tok": 1, "attention_chunk_size": 32}
 
 
 def case(kind, name, pattern=LAYERS, **settings):
@@ -48,7 +50,9 @@ OTHERS = {
     "gpt2": case("gpt2", "GPTQ 4", num_key_value_heads=None, head_dim=None),
     "gpt_oss": ("gpt_oss", EXPERTS | {"intermediate_size": 64}, {"quant_method": "mxfp4"}, writers.gpt_oss_experts),
     "granitemoe": ("granitemoe", EXPERTS, FORMATS["block FP8"].config, writers.fp8_stacks),
+    "llama4": ("llama4_text", EXPERTS | LLAMA4, FORMATS["FP8 channel"].config, writers.llama4_experts),
 }
+IN_FP8 = ("tied table", "qwen3_moe and its router", "granitemoe", "llama4")
 
 
 @pytest.fixture(scope="module")
@@ -71,8 +75,8 @@ def error_of(logits, expected):
 
 def assert_right(model, name, widened):
     """FP8 meets float32 inputs. The other formats round theirs to 8 bits, which moves logits by about 1%."""
-    logits, in_floats = zoo.logits_of(model, TOKENS), "FP8" in name or name in ("tied table", "granitemoe")
-    assert error_of(logits, zoo.own_logits(widened, TOKENS)) < (1e-5 if in_floats or "router" in name else 0.03)
+    logits, in_floats = zoo.logits_of(model, TOKENS), "FP8" in name or name in IN_FP8
+    assert error_of(logits, zoo.own_logits(widened, TOKENS)) < (1e-5 if in_floats else 0.03)
     model.allocate(2)
     for start, end in ((0, 1), (1, 4), (4, 11), (11, 16)):
         spans = [Span(TOKENS[::-1][: end - 1] or [0], 0, [0], 0), Span(TOKENS[start:end], start, [1], end - start)]
@@ -93,7 +97,7 @@ def test_experts_and_transposed_layers_may_be_quantized(folders_of, name):
         assert_right(model, name, widened)
 
 
-@pytest.mark.parametrize("name", ["AWQ", "block FP8", "mixtral", "gpt2", "gpt_oss", "granitemoe"])
+@pytest.mark.parametrize("name", ["AWQ", "block FP8", "mixtral", "gpt2", "gpt_oss", "granitemoe", "llama4"])
 def test_no_weight_is_widened_on_the_way_to_the_cpus_kernels(folders_of, monkeypatch, name):
     quantized, _ = folders_of(name)
     for kind in (BlockQuantized, Float8):
@@ -108,6 +112,19 @@ def test_a_class_that_is_widened_for_a_gpu_has_the_stored_values(folders_of, nam
     module = load_module(Weights("tiny", quantized), read_config("tiny", quantized), torch.float32)
     logits = widen(module, torch.device("cpu"))(torch.tensor([TOKENS])).logits[0]
     assert error_of(logits, zoo.own_logits(widened, TOKENS)) < 1e-5
+
+
+def test_a_gpus_memory_check_counts_the_widened_size_and_start_up_says_so(folders_of, monkeypatch, caplog):
+    quantized, widened = (Weights("tiny", folder) for folder in folders_of("AWQ"))
+    monkeypatch.setattr(cuda_load, "open_gpu", lambda: None)
+    monkeypatch.setattr(cuda_load, "build", lambda *_: None)
+    monkeypatch.setattr(cuda_load, "spare_bytes", lambda *_: 2 * widened.parameters)
+    for weights in (widened, quantized):
+        cuda_load.load_on_gpu(None, weights, 64, EngineConfig())
+        assert ("widened to 16 bits" in caplog.text) == (weights is quantized)
+    monkeypatch.setattr(cuda_load, "spare_bytes", lambda *_: 2 * widened.parameters - 1)
+    with pytest.raises(StartupError, match=r"needs .* of GPU memory .*widened to 16 bits"):
+        cuda_load.load_on_gpu(None, quantized, 64, EngineConfig())
 
 
 @pytest.mark.parametrize("name", ["GPTQ 8 channel", "block FP8"])
@@ -145,3 +162,18 @@ def test_weights_that_do_not_fit_the_class_are_refused(folders_of, tmp_path, nam
     writers.save(tmp_path, tensors, json.loads((quantized / "config.json").read_text()) | changes)
     with pytest.raises(StartupError, match=cause):
         zoo.load(tmp_path, "transformers")
+
+
+def test_the_text_model_of_a_multimodal_checkpoint_may_be_quantized(folder_of, tmp_path):
+    form, pattern = FORMATS["block FP8"].config, rf"language_model.*{LAYERS}"
+    quantized, widened = writers.rewrite(folder_of("qwen3_5"), tmp_path, form, layers_in((pattern, "block FP8")))
+    assert Weights("tiny", quantized).stored_bytes < 0.75 * Weights("tiny", folder_of("qwen3_5")).stored_bytes
+    logits = zoo.logits_of(load.load_model(str(quantized), CPU), TOKENS)
+    assert error_of(logits, zoo.own_logits(widened, TOKENS)) < 1e-4
+
+
+def test_an_unsupported_method_is_refused_from_the_config_alone(tmp_path):
+    config = {"model_type": "llama", "quantization_config": {"quant_method": "bitsandbytes"}}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    with pytest.raises(StartupError, match=r"unsupported quantization.*bitsandbytes"):
+        load.check_model(str(tmp_path))

@@ -196,3 +196,17 @@ def fp8_stacks(key, stack):
         names = {key: ".weight", f"{key}_scale_inv": ".weight_scale_inv"}
         return {name: torch.stack([own[part] for own in parts]) for name, part in names.items()}, torch.stack(values)
     return None
+
+
+def llama4_experts(key, stack):
+    """For `rewrite`: stacks of [inputs, outputs] as a linear layer for each expert and part, in "FP8 channel"."""
+    if stack.dim() != 3:
+        return None
+    block, _, stacked = key.rpartition(".")
+    names, stored, values = ["gate_proj", "up_proj"] if stacked == "gate_up_proj" else [stacked], {}, []
+    for index, expert in enumerate(stack):
+        for name, weight in zip(names, expert.T.chunk(len(names)), strict=True):
+            parts, own = FORMATS["FP8 channel"].write(weight)
+            stored |= {f"{block}.{index}.{name}{part}": tensor for part, tensor in parts.items()}
+            values.append(own)
+    return stored, torch.cat(values).view(stack.mT.shape).mT

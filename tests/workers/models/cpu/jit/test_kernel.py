@@ -7,6 +7,7 @@ import pytest
 
 from tandem.workers.models.cpu.formats import base, lines
 from tandem.workers.models.cpu.formats.floats import FloatFormat
+from tandem.workers.models.cpu.formats.fp8 import Float8Format
 from tandem.workers.models.cpu.formats.int8 import Int8Format
 from tandem.workers.models.cpu.formats.low_bit import LowBitFormat
 from tandem.workers.models.cpu.jit import kernel as jit
@@ -41,6 +42,7 @@ KERNELS = [
         for form in (FloatFormat(FloatType.FLOAT16), FloatFormat(FloatType.BFLOAT16), Int8Format())
     ),
     (base.look_up, FloatFormat(FloatType.FLOAT16)),
+    (base.multiply, Float8Format(128)),
 ]
 
 
