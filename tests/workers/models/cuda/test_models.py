@@ -8,6 +8,7 @@ from tandem.workers.errors import StartupError
 from tandem.workers.models.base import Batch, Span, StatePlan
 from tandem.workers.models.cuda import graphs
 from tandem.workers.models.cuda.model import CudaModel
+from tests.workers.checkpoint.quantization import writers
 from tests.workers.models import zoo
 from tests.workers.models.cuda.models import VOCAB, load, save_random
 
@@ -48,6 +49,14 @@ def test_packed_and_paged_logits_are_those_of_transformers(kind, tmp_path):
     assert model.forward(Batch.pack([Span([*A[:3], 1], 0, [2], 0)])).shape == (0, VOCAB)  # its last is rolled back
     logits = model.forward(Batch.pack([Span(B, 0, [1], 1), Span(A[3:], 3, [2], 3)]))
     torch.testing.assert_close(logits, torch.cat([b[-1:], a[3:]]), atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize(("kind", "name"), [("mixtral", "GPTQ 4 act-order"), ("gemma2", "block FP8")])
+def test_a_quantized_checkpoint_is_widened_to_its_values(kind, name, tmp_path):
+    save_random(tmp_path / "original", kind, **(FUSED | THROUGH_TRANSFORMERS)[kind])
+    write = writers.layers_in((writers.LAYERS, name))
+    folders = writers.rewrite(tmp_path / "original", tmp_path, writers.FORMATS[name].config, write)
+    torch.testing.assert_close(zoo.logits_of(load(folders[0]), B), zoo.own_logits(folders[1], B), atol=1e-4, rtol=0)
 
 
 def test_padding_and_what_earlier_batches_left_in_the_static_array_change_nothing(tmp_path, monkeypatch):
