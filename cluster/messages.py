@@ -64,6 +64,7 @@ class WorkerStats(NamedTuple):
     total_blocks: int = 0
     fork_failures: int = 0
     preemptions: int = 0
+    self_draft: bool = False
 
 
 class Identity(NamedTuple):

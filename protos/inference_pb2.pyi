@@ -303,7 +303,7 @@ class GetStatusResponse(_message.Message):
     def __init__(self, model: _Optional[str] = ..., draft: _Optional[str] = ..., max_context: _Optional[int] = ..., queued_requests: _Optional[int] = ..., workers: _Optional[_Iterable[_Union[WorkerStatus, _Mapping]]] = ..., router_pid: _Optional[int] = ..., version: _Optional[str] = ..., engine: _Optional[str] = ...) -> None: ...
 
 class WorkerStatus(_message.Message):
-    __slots__ = ("worker_id", "host", "pid", "device", "ready", "running_requests", "used_blocks", "total_blocks", "state", "detail", "device_memory_bytes", "fork_failures", "preemptions", "node_ip")
+    __slots__ = ("worker_id", "host", "pid", "device", "ready", "running_requests", "used_blocks", "total_blocks", "state", "detail", "device_memory_bytes", "fork_failures", "preemptions", "node_ip", "self_draft")
     WORKER_ID_FIELD_NUMBER: _ClassVar[int]
     HOST_FIELD_NUMBER: _ClassVar[int]
     PID_FIELD_NUMBER: _ClassVar[int]
@@ -318,6 +318,7 @@ class WorkerStatus(_message.Message):
     FORK_FAILURES_FIELD_NUMBER: _ClassVar[int]
     PREEMPTIONS_FIELD_NUMBER: _ClassVar[int]
     NODE_IP_FIELD_NUMBER: _ClassVar[int]
+    SELF_DRAFT_FIELD_NUMBER: _ClassVar[int]
     worker_id: str
     host: str
     pid: int
@@ -332,4 +333,5 @@ class WorkerStatus(_message.Message):
     fork_failures: int
     preemptions: int
     node_ip: str
-    def __init__(self, worker_id: _Optional[str] = ..., host: _Optional[str] = ..., pid: _Optional[int] = ..., device: _Optional[str] = ..., ready: _Optional[bool] = ..., running_requests: _Optional[int] = ..., used_blocks: _Optional[int] = ..., total_blocks: _Optional[int] = ..., state: _Optional[str] = ..., detail: _Optional[str] = ..., device_memory_bytes: _Optional[int] = ..., fork_failures: _Optional[int] = ..., preemptions: _Optional[int] = ..., node_ip: _Optional[str] = ...) -> None: ...
+    self_draft: bool
+    def __init__(self, worker_id: _Optional[str] = ..., host: _Optional[str] = ..., pid: _Optional[int] = ..., device: _Optional[str] = ..., ready: _Optional[bool] = ..., running_requests: _Optional[int] = ..., used_blocks: _Optional[int] = ..., total_blocks: _Optional[int] = ..., state: _Optional[str] = ..., detail: _Optional[str] = ..., device_memory_bytes: _Optional[int] = ..., fork_failures: _Optional[int] = ..., preemptions: _Optional[int] = ..., node_ip: _Optional[str] = ..., self_draft: _Optional[bool] = ...) -> None: ...

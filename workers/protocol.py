@@ -104,6 +104,7 @@ class EngineStats:
     fork_failures: int = 0  # since the start
     preemptions: int = 0  # since the start
     registry: dict[str, str] = field(default_factory=dict)  # `Registry.fingerprints()`
+    self_draft: bool = False  # whether it drafts with a copy of its target
 
 
 class Engine(Protocol):

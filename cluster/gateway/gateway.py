@@ -24,6 +24,7 @@ from tandem.cluster.gateway.stream import Stream
 from tandem.cluster.messages import State, WorkerView
 from tandem.cluster.settings import Settings
 from tandem.protos import inference_pb2 as pb
+from tandem.workers.config import SELF
 from tandem.workers.errors import Overloaded, RequestError, Unauthenticated, Unavailable, quote
 from tandem.workers.processors.grammar import guard
 from tandem.workers.protocol import Job
@@ -136,9 +137,11 @@ class Gateway:
     async def status(self) -> pb.GetStatusResponse:
         preprocessor, capabilities, link = self._started()
         overview = await link.overview(self.settings.heartbeat_timeout)
+        has_copy = not self.settings.draft_model and any(worker.stats.self_draft for worker in overview.workers)
+        draft = SELF if has_copy else self.settings.draft_source
         return pb.GetStatusResponse(
             model=self.model,
-            draft=self.settings.draft_source if "draft_tokens" in capabilities.honours else "none",
+            draft=draft if "draft_tokens" in capabilities.honours else "none",
             max_context=preprocessor.max_context,
             queued_requests=overview.queued,
             workers=map(_worker_status, overview.workers),

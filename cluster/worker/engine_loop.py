@@ -148,8 +148,8 @@ class EngineLoop:
     def _read_stats(self, engine: Engine) -> None:
         if read := getattr(engine, "stats", None):
             stats = read()
-            counts = (int(getattr(stats, name)) for name in WorkerStats._fields[1:])
-            self.stats = WorkerStats(str(stats.device), *counts)
+            counts = (int(getattr(stats, name)) for name in WorkerStats._fields[1:-1])
+            self.stats = WorkerStats(str(stats.device), *counts)._replace(self_draft=bool(stats.self_draft))
             self.registry = stats.registry
 
     def _publish(self, outputs: list[Output], urgent: bool) -> None:

@@ -69,6 +69,7 @@ class SpeculativeEngine:
             fork_failures=self.drafter.fork_failures,
             preemptions=self.scheduler.preemptions,
             registry=self._fingerprints,
+            self_draft=self._has_self_draft,
         )
 
     def setup(self, config: EngineConfig) -> None:
@@ -107,6 +108,7 @@ class SpeculativeEngine:
             BlockPool(blocks), step_tokens, self.capacity.max_sequences, *self.capacity.state_slots
         )
         self._backoff, self.shares = Backoff(self.scheduler), Shares()
+        self._has_self_draft = self_draft is not None
         if self_draft:
             self_draft.allocate(blocks)
         self.drafter = make_drafter(config, target, draft, self_draft, sampler, self.scheduler)

@@ -9,10 +9,10 @@ from tandem.workers.scheduling.block_pool import blocks_for
 
 TARGET_ROWS = (1, 2, 3, 4, 5, 6, 7, 8, 12, 18, 36, 72, 144, 288)
 DRAFT_ROWS = (1, 4, 12, 48, 288)
-ROUNDS = 2  # the faster time counts: another process may have slowed one
-ROUND_SECONDS = 1.6  # after this long, a round measures only sizes that double the rows
-# A round ends at a pass that takes this many one-row passes longer than reading its weights can. That pass is bound by
-# arithmetic, so from there on cost follows rows.
+MEASURE_SECONDS = 1.6  # after this long, only sizes that double the rows are measured
+OUTLIER = 1.04  # a time this far above the line between its neighbours is measured again
+# Measuring ends at a pass that takes this many one-row passes longer than reading its weights can. That pass is bound
+# by arithmetic, so from there on cost follows rows.
 LINEAR_FROM = 1.0
 UNREAD_SHARE = 0.1  # of a mixture's experts: while a pass leaves more unread, each further row costs less than the last
 SCALE_STEP, SHAPE_STEP = 0.2, 0.05
@@ -40,18 +40,18 @@ class CostCurve:
         seconds: dict[int, float] = {}
         sizes = tuple(rows for rows in sizes if rows <= min(capacity, model.max_context))
         _time_pass(model, 1)  # faults the pages in
-        for _ in range(ROUNDS):
-            spent, last = 0.0, 0
-            for rows in sizes:
-                over_time = spent > ROUND_SECONDS
-                if over_time and rows < 2 * last:
-                    continue
-                taken = _time_pass(model, rows)
-                seconds[rows] = min(taken, seconds.get(rows, taken))
-                spent, last = spent + taken, rows
-                most_read = (1 - _unread(model.expert_share, rows)) / model.expert_share  # relative to one row
-                if rows >= (6 if over_time else 8) and taken > (most_read + LINEAR_FROM) * seconds[1]:
-                    break
+        spent, last = 0.0, 0
+        for rows in sizes:
+            over_time = spent > MEASURE_SECONDS
+            if over_time and rows < 2 * last:
+                continue
+            seconds[rows] = _time_pass(model, rows)
+            spent, last = spent + seconds[rows], rows
+            most_read = (1 - _unread(model.expert_share, rows)) / model.expert_share  # relative to one row
+            if rows >= (6 if over_time else 8) and seconds[rows] > (most_read + LINEAR_FROM) * min(seconds.values()):
+                break
+        for rows in _outliers(seconds):  # another process may have slowed them
+            seconds[rows] = min(seconds[rows], _time_pass(model, rows))
         return cls(seconds, model.expert_share)
 
     def rows_get_cheaper(self, rows: int) -> bool:
@@ -81,6 +81,15 @@ class CostCurve:
             seconds[index] = min(seconds[index], seconds[index - 1] * max(1.25, rows[index] / rows[index - 1]))
         for index in reversed(range(len(rows) - 1)):
             seconds[index] = min(seconds[index], seconds[index + 1])
+
+
+def _outliers(seconds: dict[int, float]) -> list[int]:
+    points = [(0, min(seconds.values())), *seconds.items()]
+    return [
+        rows
+        for (left, low), (rows, taken), (right, high) in zip(points, points[1:], points[2:], strict=False)
+        if taken > OUTLIER * (low + (high - low) * (rows - left) / (right - left))
+    ]
 
 
 def _unread(expert_share: float, rows: int) -> float:

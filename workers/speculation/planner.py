@@ -11,8 +11,11 @@ from tandem.workers.speculation.proposer import Draft, Proposer
 from tandem.workers.speculation.scheduled import Proposal, Scheduled
 
 SPEED_UP_DECAY = 0.93
+LOSS_PENALTY = 8.0  # while speculation loses 1%, time is priced this many percent higher: some estimate must be wrong
 PROBE_SHARE = 0.005  # of the time, spent on finding out whether a proposer that stopped paying pays again
-RUNS = (2, 4, 8, 16)  # numbers of proposals in a row over which the price of a mixture's rows is averaged
+# Numbers of proposals in a row over which the price of rows is averaged. A kernel's tiles make some rows dearer than
+# the next, and a mixture's first rows are its dearest.
+RUNS, MIXTURE_RUNS = (1, 2), (1, 2, 4, 8, 16)
 HORIZON = 96  # steps over which a proposer must earn back the time that it takes to catch up with a sequence
 
 
@@ -30,7 +33,8 @@ class Planner:
         """Start on a step that has `rows` rows before any proposal, for `decoding` sequences."""
         self.rows = rows
         self._plain_speed = decoding / self.target_cost(decoding)
-        self._speed = self._plain_speed * max(1.0, self._tokens / self._plain_tokens)
+        speed_up = self._tokens / self._plain_tokens
+        self._speed = self._plain_speed * max(speed_up, 1 + LOSS_PENALTY * (1 - speed_up))
         for forecast in self.forecasts.values():
             forecast.update()
 
@@ -106,12 +110,8 @@ class Planner:
         """
         cost, rows = self.target_cost, self.rows
         now = cost(rows)
-        seconds = cost(rows + more) - now
-        if cost.rows_get_cheaper(rows):
-            seconds = min(
-                seconds, *((cost(rows + run * more) - now) / sum(rate**n for n in range(run)) for run in RUNS)
-            )
-        return self._speed * seconds
+        runs = MIXTURE_RUNS if cost.rows_get_cheaper(rows) else RUNS
+        return self._speed * min((cost(rows + run * more) - now) / sum(rate**n for n in range(run)) for run in runs)
 
     def _gain(self, proposer: Proposer, draft: Draft, lag: int, row_price: float) -> float:
         """The expected gain of one more proposal, less its share of catching up on `lag` tokens."""

@@ -1,4 +1,4 @@
-"""The adaptive draft length, on made-up machines: no clock is read."""
+"""The adaptive draft length, on made-up machines with a virtual clock."""
 
 from itertools import cycle
 from types import SimpleNamespace
@@ -6,14 +6,17 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
+from tandem.workers.config import EngineConfig
+from tandem.workers.engine import engine as engine_module
 from tandem.workers.speculation import costs
 from tandem.workers.speculation.acceptance import MODEL_PRIORS, Category
-from tandem.workers.speculation.costs import DRAFT_ROWS, TARGET_ROWS, CostCurve
+from tandem.workers.speculation.costs import TARGET_ROWS, CostCurve
 from tandem.workers.speculation.planner import Planner
 from tandem.workers.speculation.proposer import Proposer
+from tandem.workers.speculation.proposers import draft_model, self_draft
 from tandem.workers.speculation.proposers.lookup import NgramSearch, PredictionSearch
 from tandem.workers.speculation.scheduled import Proposal
-from tests.workers.harness import TableModel, run, table_engine
+from tests.workers.harness import TableCopy, TableModel, ask, assemble, letters_model_info, run
 from tests.workers.models import zoo
 
 LETTERS = "abcdefghijklmnopqrstuvwxyz0123456789"
@@ -21,6 +24,7 @@ SIZE = len(LETTERS) + 1
 TABLE = np.random.default_rng(1).normal(0, 4, (SIZE,) * 3)
 TABLE[..., 0] = -99
 USELESS = np.random.default_rng(2).normal(0, 4, TABLE.shape)
+GOOD = TABLE + USELESS / 8
 
 
 def target_seconds(rows):
@@ -37,66 +41,91 @@ def draft_seconds(rows):
     return 0.003 + 0.0007 * rows
 
 
-class Steady(CostCurve):
-    """Keeps its made-up costs, and adds up what the passes would have taken."""
+class Machine:
+    """The only clock that the engine can read. Passes advance it, by costs that the planner must find out itself.
 
-    spent = 0.0
+    Each pass varies by up to 10%. Once the engine has started, rows cost `row_slowdown` times what it measured.
+    """
 
-    def observe(self, rows, seconds):
-        self.spent += self(rows)
+    def __init__(self, monkeypatch):
+        self.now, self.slowdown, self.random = 0.0, 1.0, np.random.default_rng(0)
+        for module in (costs, engine_module, draft_model, self_draft):
+            monkeypatch.setattr(module, "time", SimpleNamespace(perf_counter=lambda: self.now))
 
+    def timed(self, model, seconds):
+        forward = model.forward
 
-class Simulated(Planner):
-    """Replaces an engine's planner, and reads the time from made-up costs."""
+        def timed_forward(batch):
+            cost = seconds(1) + self.slowdown * (seconds(len(batch.token_ids)) - seconds(1))
+            self.now += cost * self.random.uniform(0.9, 1.1)
+            return forward(batch)
 
-    def __init__(self, engine, draft_slowdown=1, mixture=False):
-        proposers = engine.drafter.proposers
-        seconds, expert_share = (mixture_seconds, 0.25) if mixture else (target_seconds, 1.0)
-        super().__init__(Steady({rows: seconds(rows) for rows in TARGET_ROWS}, expert_share), proposers)
-        self.costs, self.seen = [self.target_cost], 0.0
-        for proposer in filter(lambda proposer: proposer.cost, proposers):
-            proposer.cost = Steady({rows: draft_slowdown * draft_seconds(rows) for rows in DRAFT_ROWS})
-            self.costs.append(proposer.cost)
-        engine.drafter.planner = self
+        model.forward = timed_forward
+        return model
 
-    @property
-    def spent(self):
-        return sum(cost.spent for cost in self.costs)
+    def engine(self, draft, *, copy=None, mixture=False, draft_slowdown=1, row_slowdown=1):
+        self.slowdown, named = 1, isinstance(draft, str)
+        target = self.timed(TableModel(TABLE), mixture_seconds if mixture else target_seconds)
+        target.expert_share = 0.25 if mixture else 1.0
+        self.draft = None if named else self.timed(TableModel(draft), lambda rows: draft_slowdown * draft_seconds(rows))
+        copy = None if copy is None else self.timed(TableCopy(copy, target), lambda rows: target_seconds(rows) / 4)
+        config = EngineConfig(model="letters", draft=draft if named else "table")
+        engine = assemble(letters_model_info(LETTERS), target, self.draft, config, self_draft=copy)
+        self.slowdown = row_slowdown
+        return engine
 
-    def finish(self, tokens, seconds):
-        super().finish(tokens, self.spent - self.seen)
-        self.seen = self.spent
+    def seconds(self, engine, seeds, **fields):
+        start, self.random = self.now, np.random.default_rng(1)
+        run(engine, *({"prompt": "abc", "max_tokens": 200, "temperature": 1, "seed": seed, **fields} for seed in seeds))
+        return self.now - start
 
-
-def speed_up(draft, streams, mixture=False, **fields):
-    seconds = []
-    for draft_tokens in (0, None):
-        planner = Simulated(engine := table_engine(TABLE, draft, letters=LETTERS), mixture=mixture)
-        base = {"prompt": "abc", "max_tokens": 200, "temperature": 1, "draft_tokens": draft_tokens, **fields}
-        run(engine, *(base | {"seed": seed} for seed in range(streams)))
-        seconds.append(planner.spent)
-    return seconds[0] / seconds[1]
-
-
-def test_a_good_draft_speeds_one_stream_up():
-    assert speed_up(TABLE + USELESS / 8, 1) > 2.5
+    def speed_up(self, engine, streams=1, **fields):
+        return self.seconds(engine, range(streams), draft_tokens=0) / self.seconds(engine, range(streams), **fields)
 
 
+@pytest.fixture
+def machine(monkeypatch):
+    return Machine(monkeypatch)
+
+
+def test_a_good_draft_speeds_one_stream_up(machine):
+    assert machine.speed_up(machine.engine(GOOD)) > 2.5
+
+
+@pytest.mark.parametrize("row_slowdown", [1, 1.5])
 @pytest.mark.parametrize("streams", [1, 8, 32])
-@pytest.mark.parametrize("draft", [TABLE + USELESS / 8, USELESS, "ngram"], ids=["good", "useless", "ngram"])
-def test_speculation_never_loses(draft, streams):
-    assert speed_up(draft, streams) > 0.97
+@pytest.mark.parametrize("draft", [GOOD, USELESS, "ngram"], ids=["good", "useless", "ngram"])
+def test_speculation_never_loses(machine, draft, streams, row_slowdown):
+    assert machine.speed_up(machine.engine(draft, row_slowdown=row_slowdown), streams) > 0.97
 
 
-def test_a_draft_that_turns_bad_later_is_soon_left_out():
-    draft = TableModel(TABLE + USELESS / 8)
-    engine = table_engine(TABLE, draft, letters=LETTERS)
-    planner = Simulated(engine, draft_slowdown=3)
-    for seed in range(4):
-        if seed == 3:
-            draft.table, before = TableModel(USELESS).table, planner.spent
-        run(engine, {"prompt": "abc", "max_tokens": 200, "temperature": 1, "seed": seed})
-    assert 199 * target_seconds(1) / (planner.spent - before) > 0.97
+@pytest.mark.parametrize("streams", [1, 8])
+def test_a_useless_self_draft_does_not_lose_once_the_rates_are_known(machine, streams):
+    engine = machine.engine(USELESS, copy=USELESS)
+    machine.seconds(engine, [99])
+    assert machine.speed_up(engine, streams) > 0.97
+
+
+def test_a_planner_that_trusts_a_wrong_cost_curve_is_caught(machine):
+    engine = machine.engine(GOOD)
+    engine.drafter.planner.target_cost = CostCurve({1: 0.1, 288: 0.1})
+    engine.drafter.planner.target_cost.observe = lambda rows, seconds: None
+    assert machine.speed_up(engine, 8) < 0.9
+
+
+def test_a_draft_model_that_looks_ahead_for_the_self_draft_beats_either_alone(machine):
+    fair, close = TABLE + USELESS / 3, TABLE + USELESS / 20
+    settings = (("self", close), (fair, None), (fair, close))
+    copy_alone, draft_alone, both = (machine.speed_up(machine.engine(draft, copy=copy)) for draft, copy in settings)
+    assert copy_alone > 1.7 and both > 1.05 * max(copy_alone, draft_alone)
+
+
+def test_a_draft_that_turns_bad_later_is_soon_left_out(machine):
+    engine = machine.engine(GOOD, draft_slowdown=3)
+    for seed in range(1, 4):
+        machine.seconds(engine, [seed])
+    machine.draft.table = TableModel(USELESS).table
+    assert machine.speed_up(engine) > 0.97
 
 
 def test_a_free_proposal_gives_way_to_a_draft_that_is_right_more_often_at_the_same_positions():
@@ -118,8 +147,8 @@ def test_a_free_proposal_gives_way_to_a_draft_that_is_right_more_often_at_the_sa
     assert not prefers_free_after((True, None))
 
 
-def test_a_proposer_that_the_planner_has_never_heard_of_is_used():
-    [plain] = run(table_engine(TABLE, letters=LETTERS), {"prompt": "abc", "max_tokens": 50})
+def test_a_proposer_that_the_planner_has_never_heard_of_is_used(machine):
+    [plain] = run(machine.engine("none"), {"prompt": "abc", "max_tokens": 50})
 
     class Oracle(Proposer):
         name, cost = "oracle", CostCurve({1: 0.001})
@@ -127,9 +156,10 @@ def test_a_proposer_that_the_planner_has_never_heard_of_is_used():
         def propose(self, drafts):
             return {draft: Proposal(plain.tokens[draft.length - 3], Category(self.name, 0.9)) for draft in drafts}
 
-    engine = table_engine(TABLE, letters=LETTERS)
-    engine.drafter.proposers.append(Oracle())
-    Simulated(engine)
+    engine = machine.engine("none")
+    drafter = engine.drafter
+    drafter.proposers.append(Oracle())
+    drafter.planner = Planner(drafter.planner.target_cost, drafter.proposers)
     [result] = run(engine, {"prompt": "abc", "max_tokens": 50})
     assert result.tokens == plain.tokens
     assert result.steps < 20
@@ -144,7 +174,7 @@ def test_a_slow_model_is_measured_as_far_as_its_rows_are_cheap(monkeypatch):
 def test_a_mixture_is_measured_past_the_rows_that_read_new_experts(monkeypatch):
     monkeypatch.setattr(costs, "_time_pass", lambda _, rows: mixture_seconds(rows))
     monkeypatch.setattr(TableModel, "expert_share", 0.25)
-    monkeypatch.setattr(costs, "ROUND_SECONDS", float("inf"))
+    monkeypatch.setattr(costs, "MEASURE_SECONDS", float("inf"))
     curve = CostCurve.measure(TableModel(TABLE), TARGET_ROWS, 4096)
     assert [curve(rows) for rows in TARGET_ROWS] == pytest.approx([mixture_seconds(rows) for rows in TARGET_ROWS])
 
@@ -158,34 +188,40 @@ def test_the_passes_that_measure_a_mixture_read_as_many_experts_as_real_ones(tmp
     monkeypatch.setattr(costs, "time", SimpleNamespace(perf_counter=lambda: sum(read)))
     forward, read = model.forward, []
     monkeypatch.setattr(model, "forward", lambda batch: (forward(batch), read.append(model.bytes_read))[0])
-    monkeypatch.setattr(costs, "ROUND_SECONDS", float("inf"))
+    monkeypatch.setattr(costs, "MEASURE_SECONDS", float("inf"))
     curve = CostCurve.measure(model, TARGET_ROWS, 16)
     assert model.expert_share == 2 / 32 and usual[8] > 2.5 * usual[1]
     assert (curve(1), curve(8)) == (usual[1], pytest.approx(usual[8], rel=0.25))
 
 
 @pytest.mark.parametrize("draft", [TABLE + USELESS / 2, USELESS, "ngram"], ids=["fair", "useless", "ngram"])
-def test_speculation_does_not_lose_on_a_mixture_once_the_rates_are_known(draft):
-    planner = Simulated(engine := table_engine(TABLE, draft, letters=LETTERS), mixture=True)
-    for seed in range(2):
-        before = planner.spent
-        run(engine, {"prompt": "abc", "max_tokens": 200, "temperature": 1, "seed": seed})
-    assert 199 * mixture_seconds(1) / (planner.spent - before) > 0.97
+def test_speculation_does_not_lose_on_a_mixture_once_the_rates_are_known(machine, draft):
+    engine = machine.engine(draft, mixture=True)
+    machine.seconds(engine, [1])
+    # Here the best proposals only break even, so one answer's luck is worth 2% either way.
+    plain, adaptive = (sum(machine.seconds(engine, [seed], draft_tokens=k) for seed in (0, 2, 3)) for k in (0, None))
+    assert plain / adaptive > 0.97
 
 
-def test_a_mixture_takes_long_runs_of_likely_proposals_although_its_first_rows_are_dear():
-    [plain] = run(
-        table_engine(TABLE, letters=LETTERS), {"prompt": "abc", "max_tokens": 200, "temperature": 1, "seed": 0}
-    )
-    assert speed_up("none", 1, mixture=True, prediction=plain.text) > 6
+def plain_text(machine):
+    return ask(machine.engine("none"), prompt="abc", max_tokens=200, temperature=1, seed=0).text
 
 
-def test_a_prediction_with_edits_in_it_still_speeds_the_answer_up():
-    [plain] = run(
-        table_engine(TABLE, letters=LETTERS), {"prompt": "abc", "max_tokens": 200, "temperature": 1, "seed": 0}
-    )
-    edited = plain.text[:50] + "inserted" + plain.text[50:120] + plain.text[130:]
-    assert speed_up("none", 1, prediction=edited) > 3.2
+def test_a_mixture_takes_long_runs_of_likely_proposals_although_its_first_rows_are_dear(machine):
+    assert machine.speed_up(machine.engine("none", mixture=True), prediction=plain_text(machine)) > 6
+
+
+def test_a_prediction_with_edits_in_it_still_speeds_the_answer_up(machine):
+    text = plain_text(machine)
+    edited = text[:50] + "inserted" + text[50:120] + text[130:]
+    assert machine.speed_up(machine.engine("none"), prediction=edited) > 3.2
+
+
+def test_a_stalled_pass_at_start_up_is_measured_again(monkeypatch):
+    stalls = {2: [0.3], 5: [0.02]}
+    monkeypatch.setattr(costs, "_time_pass", lambda _, rows: target_seconds(rows) + sum(stalls.pop(rows, [])))
+    curve = CostCurve.measure(TableModel(TABLE), TARGET_ROWS, 4096)
+    assert [curve(rows) for rows in range(1, 9)] == pytest.approx([target_seconds(rows) for rows in range(1, 9)])
 
 
 def test_a_prediction_keeps_its_place_among_passages_that_repeat():
