@@ -52,6 +52,7 @@ class Choice(Generic[Parsed]):
     parsed: Parsed = None  # type: ignore[assignment]  # an instance of the client's `schema` class, if it gave one
     reasoning_content: str = ""
     tool_calls: list[ToolCall] = field(default_factory=list)
+    prompt_logprobs: list[Logprob] = field(default_factory=list)  # in the first choice only
 
     @property
     def message(self) -> Message:
@@ -69,11 +70,16 @@ class Answer:
     usage: Usage | None = None
     worker_id: str = ""
     unenforced: list[str] = field(default_factory=list)  # comes with the usage
+    system_fingerprint: str = field(default="", kw_only=True)
 
     @property
     def size(self) -> int:
         """Its tokens and logprobs, counted together."""
-        return sum(len(c.token_ids) + sum(1 + len(own.top) for own in c.logprobs) for c in self.choices)
+        return sum(len(c.token_ids) + _count(c.logprobs) + _count(c.prompt_logprobs) for c in self.choices)
+
+
+def _count(logprobs: list[Logprob]) -> int:
+    return sum(1 + len(own.top) for own in logprobs) if logprobs else 0
 
 
 def finite(logprob: float) -> float:
@@ -97,6 +103,7 @@ def _by_index(pieces: Iterable[Choice[Any] | Piece]) -> list[Choice[Any]]:
         choice.text += piece.text
         choice.token_ids += piece.token_ids
         choice.logprobs += piece.logprobs
+        choice.prompt_logprobs += piece.prompt_logprobs
         choice.origins += piece.origins
         if isinstance(piece, Choice):
             choice.reasoning_content += piece.reasoning_content
@@ -125,6 +132,7 @@ class JobProgress:
         self.usage = Usage(prompt_tokens=len(job.prompt))
         self._token_ids: list[list[int]] = [[] for _ in range(job.request.n)]
         self._text_lengths = [0] * job.request.n
+        self._scored = 0
         self._open = set(range(job.request.n))
         self.started = False
 
@@ -132,13 +140,14 @@ class JobProgress:
     def finished(self) -> bool:
         return not self._open
 
-    def record(self, pieces: Iterable[Piece], worker_id: str = "") -> Answer:
+    def record(self, pieces: Iterable[Piece], worker_id: str = "", fingerprint: str = "") -> Answer:
         """Take in the next pieces, and give them back as one part of the answer."""
         pieces, usage = list(pieces), self.usage
         for piece in pieces:
             self.started = True
             self._token_ids[piece.index] += piece.token_ids
             self._text_lengths[piece.index] += len(piece.text)
+            self._scored += len(piece.prompt_logprobs)
             usage.completion_tokens += len(piece.token_ids)
             usage.accepted_tokens += piece.origins.count(Origin.ACCEPTED)
             usage.drafted_tokens += piece.drafted_tokens
@@ -149,9 +158,10 @@ class JobProgress:
             if isinstance(piece, Finished):
                 self._open.discard(piece.index)
         choices = _by_index(map(self._parsed, pieces) if self._parsers else pieces)
-        if not self.finished:
-            return Answer(self.job.request.request_id, choices, None, worker_id)
-        return Answer(self.job.request.request_id, choices, usage, worker_id, list(self.job.unenforced))
+        part = Answer(self.job.request.request_id, choices, None, worker_id, system_fingerprint=fingerprint)
+        if self.finished:
+            part.usage, part.unenforced = usage, list(self.job.unenforced)
+        return part
 
     def _parsed(self, piece: Piece) -> Choice[Any]:
         parser, [choice] = self._parsers[piece.index], _by_index([piece])
@@ -174,4 +184,4 @@ class JobProgress:
             Progress(tuple(token_ids), length, index not in self._open)
             for index, (token_ids, length) in enumerate(zip(self._token_ids, self._text_lengths, strict=True))
         )
-        return replace(self.job, progress=progress)
+        return replace(self.job, progress=progress, scored=self._scored)

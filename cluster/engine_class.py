@@ -7,12 +7,12 @@ from typing import Any, cast
 
 from tandem.workers.errors import StartupError, Unimplemented, quote
 from tandem.workers.protocol import Engine
-from tandem.workers.request import INPUTS, TEMPLATE_FIELDS, TOOL_FIELDS, Request
+from tandem.workers.request import INPUTS, TEMPLATE_FIELDS, TOKENIZER_FIELDS, TOOL_FIELDS, Request
 
 DEFAULT_ENGINE = "tandem.workers.engine:SpeculativeEngine"
 
 # The gateway handles these itself: an engine gets token ids, whichever input the request had, and tools as a grammar.
-GATEWAY_FIELDS = frozenset({"request_id", *INPUTS, *TEMPLATE_FIELDS, *TOOL_FIELDS})
+GATEWAY_FIELDS = frozenset({"request_id", *INPUTS, *TOKENIZER_FIELDS, *TEMPLATE_FIELDS, *TOOL_FIELDS})
 
 _METHODS = {
     "setup": "def setup(self, config: EngineConfig) -> None",

@@ -33,6 +33,7 @@ class OutputBatch(NamedTuple):
     outputs: bytes
     last: bool
     worker_id: str
+    arithmetic: str = ""  # that worker's part of `system_fingerprint`
 
 
 class Cause(StrEnum):

@@ -88,7 +88,10 @@ def answer_from_proto(message: pb.GenerateResponse) -> Answer:
 def _choice_to_proto(choice: Choice) -> pb.Choice:
     logprobs, reason = map(_logprob_to_proto, choice.logprobs), _REASON_NUMBERS.get(choice.finish_reason)
     calls = [_copy(call, pb.ToolCall, _CALL) for call in choice.tool_calls]
-    return _copy(choice, pb.Choice, _CHOICE, logprobs=logprobs, finish_reason=reason, tool_calls=calls)
+    scores = map(_logprob_to_proto, choice.prompt_logprobs) if choice.prompt_logprobs else None
+    return _copy(
+        choice, pb.Choice, _CHOICE, logprobs=logprobs, finish_reason=reason, tool_calls=calls, prompt_logprobs=scores
+    )
 
 
 def _choice_from_proto(message: pb.Choice) -> Choice:
@@ -98,6 +101,7 @@ def _choice_from_proto(message: pb.Choice) -> Choice:
         _CHOICE,
         token_ids=list(message.token_ids),
         logprobs=list(map(_logprob_from_proto, message.logprobs)),
+        prompt_logprobs=list(map(_logprob_from_proto, message.prompt_logprobs)),
         origins=list(map(Origin, message.origins)),
         finish_reason=REASONS.get(message.finish_reason),
         tool_calls=[_copy(call, ToolCall.model_construct, _CALL) for call in message.tool_calls],
@@ -106,8 +110,9 @@ def _choice_from_proto(message: pb.Choice) -> Choice:
 
 def _logprob_to_proto(entry: Logprob) -> pb.TokenLogprob:
     top = map(_logprob_to_proto, entry.top)
-    return pb.TokenLogprob(token_id=entry.token_id, logprob=entry.logprob, token=entry.token, top=top)
+    return pb.TokenLogprob(token_id=entry.token_id, logprob=entry.logprob, token=entry.token, top=top, rank=entry.rank)
 
 
 def _logprob_from_proto(message: pb.TokenLogprob) -> Logprob:
-    return Logprob(message.token_id, message.logprob, message.token, tuple(map(_logprob_from_proto, message.top)))
+    top = tuple(map(_logprob_from_proto, message.top))
+    return Logprob(message.token_id, message.logprob, message.token, top, message.rank)

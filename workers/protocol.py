@@ -34,6 +34,7 @@ class Job:
     layout: AnswerLayout | None = None  # set if the answer may have a thought or calls; the gateway parses them
     unenforced: tuple[str, ...] = ()  # what the grammar leaves out of the tools' schemas
     grammar: str = ""  # the request's constraint in llguidance's form, tried under the guard
+    scored: int = 0  # when the job is resumed, the `prompt_logprobs` that were received
 
 
 class FinishReason(IntEnum):
@@ -57,6 +58,7 @@ class Logprob:
     logprob: float
     token: bytes
     top: tuple["Logprob", ...] = ()
+    rank: int = 0  # 1 plus the number of likelier tokens; 0 if it is not known
 
 
 @dataclass(slots=True)
@@ -72,6 +74,8 @@ class Piece:
     drafted_tokens: int = 0
     cached_tokens: int = 0
     target_steps: int = 1  # 0 where an earlier piece of this job has counted the same pass
+    # The next of the prompt's, in choice 0, before the job's first token.
+    prompt_logprobs: tuple[Logprob, ...] = field(default=(), kw_only=True)
 
 
 @dataclass(slots=True)
@@ -105,6 +109,7 @@ class EngineStats:
     preemptions: int = 0  # since the start
     registry: dict[str, str] = field(default_factory=dict)  # `Registry.fingerprints()`
     self_draft: bool = False  # whether it drafts with a copy of its target
+    arithmetic: str = ""  # any text that changes when its seeded answers may, for `system_fingerprint`
 
 
 class Engine(Protocol):

@@ -14,6 +14,7 @@ from tandem.workers.errors import FieldError, invalid, quote
 from tandem.workers.fields import FlagGroup
 
 INPUTS = ("prompt", "messages", "prompt_token_ids")
+TOKENIZER_FIELDS = ("add_special_tokens", "truncate_prompt_tokens")
 TEMPLATE_FIELDS = ("chat_template_kwargs", "reasoning_effort", "continue_final_message", "add_generation_prompt")
 TOOL_FIELDS = ("tools", "tool_choice", "allowed_tools", "parallel_tool_calls")
 EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
@@ -42,7 +43,7 @@ def check_size(value: Any, most: int, what: str) -> Any:
 
 FEW_BIASES = BeforeValidator(lambda value: check_size(value, limits.MAX_LOGIT_BIASES, "items"))
 _stops, _sampling, _rules, _speculation = map(FlagGroup, ("Where to stop", "Sampling", "Rules", "Speculation"))
-_chat = FlagGroup("Conversation")
+_prompt, _chat = FlagGroup("Prompt"), FlagGroup("Conversation")
 
 
 class _Strict(BaseModel):
@@ -112,6 +113,16 @@ class Request(_Strict):
     messages: Several[Message] = Field(default=(), max_length=limits.MAX_MESSAGES)
     prompt_token_ids: Several[TokenId] = ()
 
+    add_special_tokens: bool | None = _prompt(
+        None, "Add the start token. Unset: only to a raw prompt.", "--add-special-tokens/--no-add-special-tokens"
+    )
+    truncate_prompt_tokens: int | None = _prompt(
+        None, "Keep only so many of its last tokens; -1 is as many as fit.", "--truncate-prompt-tokens", ge=-1, lt=2**32
+    )
+    cache_salt: str = _prompt(
+        "", "Share cached prefixes only under the same salt.", max_length=limits.MAX_CACHE_SALT_CHARS
+    )
+
     tools: Several[Tool] = _chat(
         (), "A tool, or a list of them.", "--tool", metavar="JSON|@FILE", max_length=limits.MAX_TOOLS
     )
@@ -129,12 +140,16 @@ class Request(_Strict):
     add_generation_prompt: bool | None = None
 
     max_tokens: int | None = _stops(
-        None, "Most tokens. Unset: until the end token or the context's end.", ge=1, lt=2**32
+        None, "Most tokens. Unset: until the end token or the context's end.", ge=0, lt=2**32
     )
     min_tokens: Count = _stops(0, "Fewest tokens.")
     stop: Several[StopText] = _stops((), "End before this text.", max_length=limits.MAX_STOPS)
     stop_token_ids: Several[TokenId] = _stops((), "A further end token.", max_length=limits.MAX_STOP_TOKEN_IDS)
     ignore_eos: bool = _stops(False, "Go on past the end token.")
+    include_stop_str_in_output: bool = _stops(False, "Keep the stop string in the text.")
+    skip_special_tokens: bool | None = _stops(
+        None, "Leave special tokens out of the text. Unset: yes.", "--skip-special-tokens/--no-skip-special-tokens"
+    )
 
     temperature: float | None = _sampling(
         None, "0 is greedy. Unset: the model's.", "--temperature", "-t", ge=0, le=limits.MAX_TEMPERATURE
@@ -145,6 +160,7 @@ class Request(_Strict):
     seed: int | None = _sampling(None, "Fix the answer's tokens.", ge=-(2**63), lt=2**63)
     n: int = Field(default=1, ge=1, le=limits.MAX_CHOICES)
     logprobs: int | None = Field(default=None, ge=0, le=limits.MAX_LOGPROBS)
+    prompt_logprobs: int | None = Field(default=None, ge=0, le=limits.MAX_LOGPROBS)
 
     repetition_penalty: float | None = _sampling(
         None, "Over prompt and answer; 1 is off.", ge=1 / limits.MAX_PENALTY, le=limits.MAX_PENALTY
@@ -209,6 +225,10 @@ class Request(_Strict):
             raise ValueError(f"set exactly one of {', '.join(INPUTS)} (got {' and '.join(inputs) or 'none'})")
         if self.prompt == "":
             raise FieldError("must hold at least 1 character (got '')", "prompt")
+        if self.truncate_prompt_tokens == 0:
+            raise FieldError("must be -1 or at least 1 (got 0)", "truncate_prompt_tokens")
+        if self.max_tokens == 0 and self.prompt_logprobs is None:
+            raise FieldError("must be at least 1, unless the prompt is scored or echoed (got 0)", "max_tokens")
         if len(constraints) > 1:
             raise ValueError(f"set at most one of {', '.join(CONSTRAINTS)} (got {' and '.join(constraints)})")
         if constraints and self.ignore_eos:

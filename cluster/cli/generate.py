@@ -18,6 +18,7 @@ def generate(
     raw: Annotated[bool, typer.Option("--raw", help="Continue the text as it is, with no chat template.")] = False,
     n: Annotated[int, typer.Option("--n", "-n", help="How many answers.")] = 1,
     logprobs: Annotated[int | None, typer.Option(help="With --json: alternatives for each token.")] = None,
+    prompt_logprobs: Annotated[int | None, typer.Option(help="With --json: the same for the prompt.")] = None,
     json: Annotated[bool, typer.Option("--json", help="Print the whole result as JSON, at the end.")] = False,
     color: Color = False,
     quiet: Quiet = False,
@@ -30,12 +31,14 @@ def generate(
         (raw and system is not None, "--system needs the chat template, which --raw leaves out"),
         (json and color, "--color paints text; --json lists each token's origin already"),
         (logprobs is not None and not json, "--logprobs are only shown by --json"),
+        (prompt_logprobs is not None and not json, "--prompt-logprobs are only shown by --json"),
     ):
         if clash:
             raise InvalidRequest(message)
     text = _read_prompt(prompt)
     source = text if raw else [*system_messages(system), {"role": "user", "content": text}]
     options |= {"n": n, "logprobs": 0 if color else logprobs}  # logprobs bring the bytes of each token
+    options["prompt_logprobs"] = prompt_logprobs
     try:
         if json:
             print(as_json(client.generate(source, **options).to_dict()))

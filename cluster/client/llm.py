@@ -16,6 +16,7 @@ from tandem.cluster.client.calls import Calls, Model
 from tandem.cluster.client.options import Options
 from tandem.cluster.client.results import Completion, ProcessorInfo, Stream, completion_of, processor_infos
 from tandem.cluster.request_builder import Input, Messages, build_request
+from tandem.cluster.system_fingerprint import system_fingerprint
 from tandem.workers.config import DEFAULT_MODEL, EngineConfig
 from tandem.workers.errors import InvalidRequest, RequestError, StartupError, Unavailable, explain
 from tandem.workers.protocol import Engine, Failed, Job, Piece
@@ -48,6 +49,7 @@ class LLM(Calls):
         engine.setup(self.config)
         self._preprocessor = engine.preprocessor
         self.chat_format = self._preprocessor.chat.format.name
+        self._fingerprint = system_fingerprint(self._preprocessor.chat, engine.stats().arithmetic)
         self._engine: Engine | None = engine
         self._lock = threading.Lock()
         self._running: dict[str, _PendingAnswer] = {}
@@ -135,7 +137,7 @@ class LLM(Calls):
                     pieces.setdefault(output.job_id, []).append(output)
             for job_id, own in pieces.items():
                 pending = self._running[job_id]
-                pending.waiting.append(pending.progress.record(own))
+                pending.waiting.append(pending.progress.record(own, fingerprint=self._fingerprint))
                 if pending.progress.finished:
                     del self._running[job_id]
             for failure in failures:

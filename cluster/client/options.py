@@ -12,6 +12,9 @@ class Options(TypedDict, total=False):
     """The fields of a request, as `inference.proto` defines them. `None` leaves a field unset."""
 
     request_id: str | None
+    add_special_tokens: bool | None
+    truncate_prompt_tokens: int | None
+    cache_salt: str | None
     tools: Sequence[Tool | Mapping[str, Any]] | None
     tool_choice: str | None
     allowed_tools: Sequence[str] | None
@@ -26,6 +29,8 @@ class Options(TypedDict, total=False):
     stop: str | Sequence[str] | None
     stop_token_ids: Sequence[int] | None
     ignore_eos: bool | None
+    include_stop_str_in_output: bool | None
+    skip_special_tokens: bool | None
     temperature: float | None
     top_k: int | None
     top_p: float | None
@@ -33,6 +38,7 @@ class Options(TypedDict, total=False):
     seed: int | None
     n: int | None
     logprobs: int | None
+    prompt_logprobs: int | None
     repetition_penalty: float | None
     frequency_penalty: float | None
     presence_penalty: float | None

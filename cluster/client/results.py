@@ -48,6 +48,10 @@ class Completion(Answer, Generic[Parsed]):
     def parsed(self) -> Parsed:
         return self._first.parsed
 
+    @property
+    def prompt_logprobs(self) -> list[Logprob]:
+        return self._first.prompt_logprobs
+
     def to_dict(self) -> dict[str, Any]:
         """Plain JSON, as `tandem generate --json` prints it and `tandem batch` stores it."""
         choices = [
@@ -61,11 +65,12 @@ class Completion(Answer, Generic[Parsed]):
                 "matched_stop": choice.matched_stop,
                 "origins": [origin.name.lower() for origin in choice.origins],
                 "logprobs": [_plain_logprob(entry) for entry in choice.logprobs],
+                "prompt_logprobs": [_plain_logprob(entry) for entry in choice.prompt_logprobs],
             }
             for choice in self.choices
         ]
         whole = {"request_id": self.request_id, "choices": choices, "usage": asdict(self.usage)}
-        return whole | {"worker_id": self.worker_id, "unenforced": self.unenforced}
+        return whole | {name: getattr(self, name) for name in ("worker_id", "unenforced", "system_fingerprint")}
 
     @property
     def _first(self) -> Choice[Parsed]:
@@ -77,6 +82,7 @@ def _plain_logprob(entry: Logprob) -> dict[str, Any]:
         "token_id": entry.token_id,
         "token": entry.token.decode(errors="replace"),
         "logprob": finite(entry.logprob),
+        **({"rank": entry.rank} if entry.rank else {}),
     }
     return {**plain, "top": [_plain_logprob(other) for other in entry.top]} if entry.top else plain
 
@@ -104,6 +110,7 @@ def completion_of(source: Answer, schema: type[BaseModel] | None = None) -> Comp
     """The answer as users get it. With a `schema`, each choice is parsed, or `ParseError` is raised."""
     choices = [replace(choice) for choice in source.choices]
     completion = Completion(source.request_id, choices, source.usage or Usage(), source.worker_id, source.unenforced)
+    completion.system_fingerprint = source.system_fingerprint
     if schema is None:
         return completion
     for choice in completion.choices:

@@ -23,7 +23,7 @@ RESET_TOKENS = 16  # this many tokens with no crash reset a request's count
 class Failover:
     def __init__(self, progress: JobProgress, can_resume: bool) -> None:
         self._progress, self._can_resume = progress, can_resume
-        self._prefixes = prefix_hashes(progress.job.prompt)
+        self._prefixes = prefix_hashes(progress.job.prompt, progress.job.request.cache_salt)
         self._attempts = self._crashes = self._tokens_at_crash = 0
 
     def next_attempt(self, resumed: bool) -> Attempt:

@@ -23,6 +23,7 @@ from tandem.cluster.gateway.metrics import Metrics
 from tandem.cluster.gateway.stream import Stream
 from tandem.cluster.messages import State, WorkerView
 from tandem.cluster.settings import Settings
+from tandem.cluster.system_fingerprint import system_fingerprint
 from tandem.protos import inference_pb2 as pb
 from tandem.workers.config import SELF
 from tandem.workers.errors import Overloaded, RequestError, Unauthenticated, Unavailable, quote
@@ -116,6 +117,7 @@ class Gateway:
                 arrived=arrived,
                 parked=self._parked,
                 parsers=preprocessor.parsers(job),
+                fingerprint=partial(system_fingerprint, preprocessor.chat),
             )
             self._streams.add(stream)
             try:

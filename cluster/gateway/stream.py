@@ -38,8 +38,13 @@ class Stream:
         arrived: float | None = None,
         parked: "dict[Stream, None] | None" = None,
         parsers: Sequence["AnswerParser"] = (),
+        fingerprint: Callable[[str], str] = str,
     ) -> None:
-        """`parked` is the gateway's: its streams that wait only for their clients, oldest first."""
+        """`parked` is the gateway's: its streams that wait only for their clients, oldest first.
+
+        `fingerprint` makes `system_fingerprint` of a worker's arithmetic.
+        """
+        self._fingerprint = fingerprint
         self._parked = {} if parked is None else parked
         self.job = job
         self.request_id = job.request.request_id
@@ -124,7 +129,7 @@ class Stream:
         behind = self._unread_weight > MAX_UNREAD
         outputs: list[Output] = pickle.loads(batch.outputs)
         if pieces := [output for output in outputs if isinstance(output, Piece)]:
-            self._record(pieces, batch.worker_id)
+            self._record(pieces, batch.worker_id, self._fingerprint(batch.arithmetic))
         if isinstance(outputs[-1], Failed):
             self.fail(outputs[-1].error)
         elif self._failover.on_progress() and self._can_resume and self._attempt_id:
@@ -164,18 +169,20 @@ class Stream:
             self._expiry = None
             del self._parked[self]
 
-    def _record(self, pieces: list[Piece], worker_id: str) -> None:
+    def _record(self, pieces: list[Piece], worker_id: str, fingerprint: str) -> None:
         if self._worker_id not in ("", worker_id):
             self._count_migration(Cause.HANDOVER)
         self._worker_id = worker_id
-        part = self.progress.record(pieces, worker_id)
+        part = self.progress.record(pieces, worker_id, fingerprint)
         self.last_token_at = time.monotonic()
-        if not self.first_token_at:
+        if not (self.first_token_at or pieces[-1].prompt_logprobs):
             self.first_token_at = self.last_token_at
             self._metrics.time_to_first_token.observe(self.first_token_at - self.arrived)
         self._metrics.count_pieces(pieces)
         per_token = 1 if self.job.request.logprobs is None else 2 + self.job.request.logprobs
         self._unread_weight += _PART_WEIGHT + per_token * sum(len(piece.token_ids) for piece in pieces)
+        if (alternatives := self.job.request.prompt_logprobs) is not None:
+            self._unread_weight += (1 + alternatives) * sum(len(piece.prompt_logprobs) for piece in pieces)
         self._unread.append(part)
         self._changed.set()
 
@@ -205,6 +212,6 @@ async def read_whole(parts: AsyncIterable[Answer], *streams: Stream) -> Answer:
                 stream.close(InvalidRequest.code)
             raise InvalidRequest(
                 f"a whole answer holds at most {limits.MAX_WHOLE_ANSWER} tokens and logprobs, and this one has more: "
-                "ask for it as a stream, or lower n, max_tokens or logprobs"
+                "ask for it as a stream, or lower n, max_tokens, logprobs or prompt_logprobs"
             )
     return join(held)

@@ -2,14 +2,15 @@
 
 from collections import OrderedDict
 from collections.abc import Sequence
+from zlib import crc32
 
 BLOCK_TOKENS = 32
 MAX_BLOCKS = 16_384
 
 
-def prefix_hashes(prompt: Sequence[int]) -> tuple[int, ...]:
+def prefix_hashes(prompt: Sequence[int], salt: str = "") -> tuple[int, ...]:
     """One chained hash per whole block. Python hashes tuples of integers alike in every process."""
-    hashes = [0]
+    hashes = [crc32(salt.encode())]
     for end in range(BLOCK_TOKENS, len(prompt) + 1, BLOCK_TOKENS):
         hashes.append(hash((hashes[-1], *prompt[end - BLOCK_TOKENS : end])))
     return tuple(hashes[1:])

@@ -50,6 +50,7 @@ class Worker:
         self._raylet_pid = os.getppid()
         self._registry_sent_in = ""  # a session, not a flag: the last router's poll may still be under way
         self._weights = ""
+        self._configured = ""  # stands in for the arithmetic of an engine that does not describe its own
         self._logs = _LogBuffer()
         logging.getLogger("tandem").addHandler(self._logs)
         logging.getLogger("tandem").setLevel(logging.INFO)
@@ -72,7 +73,8 @@ class Worker:
         if (collected := loop.collect(session, self._config.poll_seconds)) is None:
             return None
         outputs, ended = collected
-        batches = [OutputBatch(key, pickle.dumps(some), key in ended, self._id) for key, some in outputs.items()]
+        origin = self._id, loop.arithmetic or self._configured
+        batches = [OutputBatch(key, pickle.dumps(some), key in ended, *origin) for key, some in outputs.items()]
         registry = None
         if loop.ready and self._registry_sent_in != session:
             registry, self._registry_sent_in = dict(loop.registry), session
@@ -93,6 +95,9 @@ class Worker:
             message = "a worker ran out of memory while it loaded: use a smaller model or fewer workers"
             raise StartupError(message) from None
         self._weights = fingerprint(self._config.engine_config["model"])
+        settings = self._config.engine_config
+        precision = [settings[name] for name in ("revision", "quantize", "kv_cache_dtype")]
+        self._configured = repr((self._config.engine, self._weights or settings["model"], precision, placement.device))
         gc.collect()
         gc.freeze()
         gc.enable()

@@ -25,6 +25,7 @@ class EngineLoop:
         self.fault = ""
         self.stats = WorkerStats()
         self.registry: dict[str, str] = {}
+        self.arithmetic = ""
         self._start_engine = start_engine
         self._lock = threading.Lock()
         self._has_commands = threading.Condition(self._lock)
@@ -150,7 +151,7 @@ class EngineLoop:
             stats = read()
             counts = (int(getattr(stats, name)) for name in WorkerStats._fields[1:-1])
             self.stats = WorkerStats(str(stats.device), *counts)._replace(self_draft=bool(stats.self_draft))
-            self.registry = stats.registry
+            self.registry, self.arithmetic = stats.registry, str(stats.arithmetic)
 
     def _publish(self, outputs: list[Output], urgent: bool) -> None:
         if not (outputs or urgent):

@@ -48,6 +48,7 @@ class Result:
     accepted: int = 0
     cached: int = 0
     steps: int = 0
+    scores: list = field(default_factory=list)
 
     def __getattr__(self, name):
         return getattr(self.__dict__["choices"][0], name)
@@ -67,6 +68,8 @@ class Result:
             return
         choice = self.choices[output.index]
         assert choice.reason is None, "a piece came after its choice's end"
+        assert not (output.prompt_logprobs and any(each.tokens for each in self.choices)), "a score came after a token"
+        self.scores += output.prompt_logprobs
         choice.tokens += output.token_ids
         choice.texts.append(output.text)
         choice.logprobs += output.logprobs
@@ -115,7 +118,7 @@ def resumed(engine, other, after_steps, **fields):
     drive(engine, {job.id: result}, after_steps)
     engine.abort(job.id)
     if not result.done:
-        other.add(replace(job, progress=result.progress))
+        other.add(replace(job, progress=result.progress, scored=len(result.scores)))
         drive(other, {job.id: result})
     return result
 

@@ -1,4 +1,4 @@
-"""Tells whether two machines have the same model at one path. A model from the hub needs none: its commit says so."""
+"""A digest of a model's files, which tells whether two machines have the same model."""
 
 import hashlib
 from contextlib import suppress
@@ -14,19 +14,23 @@ SAMPLES, SAMPLE_BYTES = 2**11, 2**14
 
 
 def fingerprint(name: str) -> str:
-    """Empty unless the model's weights lie at a path on this machine."""
+    """Empty unless the model's weights lie at a path on this machine. A model from the hub has its commit instead."""
     with suppress(StartupError, OSError):  # whatever loads the model reports these
         if is_local(name):
-            digest = hashlib.sha256()
-            for path in _files(locate(name).path):
-                size = path.stat().st_size
-                digest.update(size.to_bytes(8))
-                with path.open("rb", buffering=0) as file:
-                    for start in range(0, size, max(SAMPLE_BYTES, size // SAMPLES)):
-                        file.seek(start)
-                        digest.update(file.read(SAMPLE_BYTES))
-            return digest.hexdigest()[:16]
+            return fingerprint_of(locate(name).path)
     return ""
+
+
+def fingerprint_of(model: Path) -> str:
+    digest = hashlib.sha256()
+    for path in _files(model):
+        size = path.stat().st_size
+        digest.update(size.to_bytes(8))
+        with path.open("rb", buffering=0) as file:
+            for start in range(0, size, max(SAMPLE_BYTES, size // SAMPLES)):
+                file.seek(start)
+                digest.update(file.read(SAMPLE_BYTES))
+    return digest.hexdigest()[:16]
 
 
 def _files(path: Path) -> list[Path]:

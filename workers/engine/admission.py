@@ -57,7 +57,7 @@ class Admission:
         sequences: list[Sequence] = []
         hashes: list[bytes] = []
         try:
-            extend_hashes(hashes, list(job.prompt))
+            extend_hashes(hashes, list(job.prompt), job.request.cache_salt)
             for index in choices:
                 if job.id not in self._building:  # cancelled, or given up on
                     return

@@ -11,14 +11,17 @@ from tandem.workers.config import EngineConfig
 from tandem.workers.engine.admission import Admission
 from tandem.workers.engine.capacity import Backoff, provision
 from tandem.workers.engine.proposers import make_drafter
+from tandem.workers.engine.scorer import Scorer
 from tandem.workers.engine.shares import Shares
 from tandem.workers.errors import Overloaded, RequestError
 from tandem.workers.frontend.preprocessor import Preprocessor
+from tandem.workers.models.arithmetic import describe_arithmetic
 from tandem.workers.models.base import Batch, Model
 from tandem.workers.models.load import load_model
 from tandem.workers.models.self_draft import load_self_draft
 from tandem.workers.protocol import EngineStats, Failed, Finished, Job, Output, Piece
 from tandem.workers.request import Request
+from tandem.workers.sampling.logprobs import Scores
 from tandem.workers.sampling.sampler import Sampler
 from tandem.workers.scheduling.block_pool import BlockPool
 from tandem.workers.scheduling.scheduler import Scheduler
@@ -32,7 +35,7 @@ class SpeculativeEngine:
     can_resume: ClassVar[bool] = True
 
     def step(self) -> list[Output]:
-        outputs = self._admit()
+        outputs = self._admit() + self._drop_finished(self.scorer.recall())
         batch = [Scheduled(sequence, count) for sequence, count in self.scheduler.schedule()]
         if not (batch := self.shares.allot(batch, self.scheduler.step_tokens)):
             return outputs
@@ -42,11 +45,12 @@ class SpeculativeEngine:
                 self.drafter.propose(batch)
                 drafted = time.perf_counter()
                 logits = self.target.forward(Batch.pack([entry.span(self.scheduler.states) for entry in batch]))
+                scores, logits = self.scorer.score(batch, logits)
             except torch.OutOfMemoryError:  # no sequence has changed yet
                 return outputs + self._resize_steps(out_of_memory=True)
             verdicts = self.verifier.verify(batch, logits)
         self._record_times(verdicts, drafted - started, time.perf_counter() - drafted)
-        outputs += self._commit(verdicts)
+        outputs += self._commit(verdicts, scores)
         return outputs + self._resize_steps(out_of_memory=any(verdict.out_of_memory for verdict in verdicts))
 
     def add(self, job: Job) -> None:
@@ -56,6 +60,7 @@ class SpeculativeEngine:
 
     def abort(self, job_id: str) -> None:
         self._admission.drop(job_id)
+        self.scorer.drop(job_id)
         for sequence in self._jobs.pop(job_id, ()):
             self.scheduler.remove(sequence)
 
@@ -70,6 +75,7 @@ class SpeculativeEngine:
             preemptions=self.scheduler.preemptions,
             registry=self._fingerprints,
             self_draft=self._has_self_draft,
+            arithmetic=self._arithmetic,
         )
 
     def setup(self, config: EngineConfig) -> None:
@@ -78,6 +84,7 @@ class SpeculativeEngine:
         draft = load_model(config.draft_model, config, draft=True) if config.draft_model else None
         self_draft = load_self_draft(config, target, draft, preprocessor.max_context)
         self.assemble(config, preprocessor, target, draft, self_draft=self_draft)
+        self._arithmetic = describe_arithmetic(config, target)
 
     def agree_on_context(self, fitting: int) -> int:
         """The context to use, given what fits here. A worker replaces this with its deployment's agreement."""
@@ -113,6 +120,8 @@ class SpeculativeEngine:
             self_draft.allocate(blocks)
         self.drafter = make_drafter(config, target, draft, self_draft, sampler, self.scheduler)
         self.verifier = Verifier(sampler, model_info.token_bytes, all_positions=as_gpu or device.type != "cpu")
+        self.scorer = Scorer(sampler, model_info.token_bytes)
+        self._arithmetic = ""  # `setup` knows the files that the target came from
         self._admission = Admission(model_info, preprocessor.chains)
         self._fingerprints = preprocessor.registry.fingerprints()
         self._jobs: dict[str, list[Sequence]] = {}  # each one's unfinished choices
@@ -125,9 +134,17 @@ class SpeculativeEngine:
                 outputs.append(Failed(job_id, built))
             elif built:
                 self._jobs[job_id] = built
+                self.scorer.add(built)
                 for sequence in built:
                     self.scheduler.add(sequence)
         return outputs
+
+    def _drop_finished(self, scored: list[Output]) -> list[Output]:
+        """A job that wants no tokens ends with its prompt's scores."""
+        for output in scored:
+            if isinstance(output, Finished):
+                self.abort(output.job_id)
+        return scored
 
     def _resize_steps(self, *, out_of_memory: bool) -> list[Output]:
         if not out_of_memory:
@@ -143,14 +160,14 @@ class SpeculativeEngine:
             planner.target_cost.observe(planner.rows, target_seconds)
             planner.finish(sum(len(verdict.tokens) for verdict in verdicts), draft_seconds + target_seconds)
 
-    def _commit(self, verdicts: list[Verdict]) -> list[Output]:
+    def _commit(self, verdicts: list[Verdict], scores: dict[Sequence, Scores]) -> list[Output]:
         for verdict in verdicts:
             entry, sequence = verdict.entry, verdict.entry.sequence
             # Setting this count is all that it takes to roll the KV cache back past a rejection.
             self.scheduler.advance(sequence, min(entry.end + verdict.accepted, len(sequence.tokens) - entry.samples))
         self.drafter.observe([verdict.entry for verdict in verdicts])
+        outputs = self._commit_scores(verdicts, scores) if scores else []
         errors = {verdict.entry.sequence.job.id: verdict.error for verdict in reversed(verdicts) if verdict.error}
-        outputs: list[Output] = []
         counted: set[str] = set()
         for verdict in verdicts:
             sequence = verdict.entry.sequence
@@ -167,6 +184,16 @@ class SpeculativeEngine:
             self.abort(job_id)
             outputs.append(Failed(job_id, error))
         return outputs
+
+    def _commit_scores(self, verdicts: list[Verdict], scores: dict[Sequence, Scores]) -> list[Output]:
+        outputs: list[Output] = []
+        for verdict in verdicts:
+            if (sequence := verdict.entry.sequence) in scores:
+                try:
+                    outputs += self.scorer.commit(sequence, scores[sequence])
+                except RequestError as error:
+                    verdict.error, verdict.tokens = error, []
+        return self._drop_finished(outputs)
 
 
 def _piece(verdict: Verdict, *, counts_step: bool) -> Piece:

@@ -11,7 +11,16 @@ _FIRST_SYMBOL = 0xD800  # lone surrogates, which no decoded text holds
 class Detokenizer:
     """Releases text as soon as it is whole characters and can no longer begin a stop string."""
 
-    def __init__(self, stops: Sequence[str], *, strip_first_space: bool = False, already_sent: int = 0) -> None:
+    def __init__(
+        self,
+        stops: Sequence[str],
+        *,
+        strip_first_space: bool = False,
+        already_sent: int = 0,
+        keep_stop: bool = False,
+        keep_special: bool = False,
+    ) -> None:
+        self._keep_stop, self.keep_special = keep_stop, keep_special
         self._stops = {stop: stop for stop in stops}  # each as it is looked for, and as it was given
         self._specials: dict[str, str] = {}  # those that a stop names, each with the character that stands for it
         self._strip = strip_first_space
@@ -27,7 +36,9 @@ class Detokenizer:
         return self._add(fresh, may_stop)
 
     def push_special(self, name: bytes, *, may_stop: bool = True) -> str | None:
-        """Add a special token. It adds no text, but a stop string that holds its whole name sees it."""
+        """Add a special token. Even if it adds no text, a stop string that holds its whole name sees it."""
+        if self.keep_special:
+            return self.push(name, may_stop=may_stop)
         text = name.decode(errors="replace")
         if text not in self._specials:
             if not (text and any(text in stop for stop in self._stops.values())):
@@ -37,6 +48,11 @@ class Detokenizer:
             for stop in list(self._stops):
                 self._stops[reduce(lambda form, pair: form.replace(*pair), self._specials.items(), stop)] = stop
         return self._add(self._specials[text], may_stop)
+
+    def push_end(self, text: bytes, name: bytes) -> None:
+        """Add the token that ends the answer, which shows only as a stop string would."""
+        if self._keep_stop:
+            self.push(name if self.keep_special else text, may_stop=False)
 
     def _add(self, fresh: str, may_stop: bool) -> str | None:
         known = len(self._unsent)
@@ -48,7 +64,7 @@ class Detokenizer:
         first = min(((start + len(stop), start, stop) for start, stop in starts if start >= 0), default=None)
         if first is None:
             return None
-        self._unsent = self._unsent[: first[1]]
+        self._unsent = self._unsent[: first[0] if self._keep_stop else first[1]]
         return self._stops[first[2]]
 
     def take(self, *, final: bool = False) -> str:

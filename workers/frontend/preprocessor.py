@@ -58,7 +58,8 @@ class Preprocessor:
         """Unless the engine `constrains_after_thought`, a constrained answer is taken to have no thought."""
         [source] = request.given(*INPUTS)
         text, layout = self._text(request)
-        prompt = request.prompt_token_ids or self._encode(request, text, self.max_context * self._longest_token)
+        max_chars = None if request.truncate_prompt_tokens else self.max_context * self._longest_token
+        prompt = self._truncated(request, request.prompt_token_ids or self._encode(request, text, max_chars))
         room = self.room(request, len(prompt))
         self._check_ids(source, prompt)
         for name in ("stop_token_ids", "allowed_token_ids", "logit_bias"):
@@ -79,7 +80,7 @@ class Preprocessor:
         prediction = encode_start(request.prediction, self._ids, 2 * self.max_context)
         # A tokenizer may have more tokens than the model.
         prediction = tuple(token for token in prediction if token < self.model_info.vocab_size)
-        max_tokens = min(request.max_tokens or room, room)
+        max_tokens = room if request.max_tokens is None else min(request.max_tokens, room)
         return Job(job_id, request, prompt, max_tokens, prediction, (), layout, unenforced, translation)
 
     def parsers(self, job: Job) -> list[AnswerParser]:
@@ -88,10 +89,12 @@ class Preprocessor:
 
     def room(self, request: Request, prompt_tokens: int) -> int:
         """The tokens that the context leaves for the answer. Raises `InvalidRequest` if they are too few."""
-        if not 0 < prompt_tokens < self.max_context:
+        most, why = self.max_context - 1, "leave room for an answer in"
+        if request.max_tokens == 0:
+            most, why = self.max_context, "fit"
+        if not 0 < prompt_tokens <= most:
             raise (ContextLengthExceeded if prompt_tokens else InvalidRequest)(
-                f"must be 1 to {self.max_context - 1} tokens, to leave room for an answer in the context of "
-                f"{self.max_context} (got {prompt_tokens})",
+                f"must be 1 to {most} tokens, to {why} the context of {self.max_context} (got {prompt_tokens})",
                 request.given(*INPUTS)[0],
             )
         room = self.max_context - prompt_tokens
@@ -105,6 +108,14 @@ class Preprocessor:
         """The ids of the request's prompt, whether or not they fit the context."""
         return request.prompt_token_ids or self._encode(request, self._text(request)[0], None)
 
+    def _truncated(self, request: Request, prompt: tuple[int, ...]) -> tuple[int, ...]:
+        if (kept := request.truncate_prompt_tokens) == -1:
+            answer = max(1, request.min_tokens) if request.max_tokens is None else request.max_tokens
+            if (kept := self.max_context - answer) < 1:
+                text = f"must leave room for a prompt in the context of {self.max_context} (got {answer})"
+                raise InvalidRequest(text, "min_tokens" if request.max_tokens is None else "max_tokens")
+        return prompt[-kept:] if kept else prompt
+
     def _text(self, request: Request) -> tuple[str, AnswerLayout | None]:
         return self.chat.render(request) if request.messages else (request.prompt or "", None)
 
@@ -115,8 +126,9 @@ class Preprocessor:
                 request.given(*INPUTS)[0],
             )
         ids = encode_in_parts(text, self._ids, request.given(*INPUTS)[0])
-        if request.prompt is None:
-            return ids  # the template writes whatever start token the model needs
+        # A template writes whatever start token the model needs.
+        if not (request.prompt is not None if request.add_special_tokens is None else request.add_special_tokens):
+            return ids
         start = self.model_info.tokenizer.bos_token_id
         adds_bos = start is not None and self._ids("a", special=True)[:1] == (start,)
         return (start, *ids) if adds_bos and ids[:1] != (start,) else ids

@@ -7,9 +7,14 @@ from numba import njit
 from numpy.typing import NDArray
 from torch import Tensor, from_numpy
 
+from tandem.workers.limits import MAX_LOGPROBS
+from tandem.workers.sampling.logprobs import Scores, empty_scores
 from tandem.workers.sampling.noise import GOLDEN, MIX_1, MIX_2
 
 _DIGITS = ((20, 2047), (10, 1023), (0, 1023))  # a float32's 31 bits of magnitude, as (shift, mask)
+_PART = 128  # logits
+_ROUNDER = np.float32(1.5 * 2**23)  # adding it leaves a float32's nearest integer in its low bits
+_LN2_HIGH = 0.693359375  # few enough bits that its product with an exponent is exact
 
 
 def truncate(logits: Tensor, top_k: list[int], top_p: list[float], floor: list[float]) -> None:
@@ -31,19 +36,71 @@ def take_logs(weights: Tensor) -> None:
         np.log(weights.numpy(), out=weights.numpy())
 
 
-def log_softmax(logits: Tensor) -> Tensor:
-    """Summed in the order of the tokens. torch's order depends on the chip's vectors."""
-    shifted = logits - logits.amax(1, keepdim=True)
-    return shifted.sub_(from_numpy(np.array([_log_sum_exp(row) for row in shifted.numpy()], np.float32))[:, None])
+def score(logits: Tensor, tokens: Tensor) -> Scores:
+    """Each row's logprob and rank of its token, and its likeliest tokens. Of equal ones, the lower id comes first."""
+    scores = empty_scores(len(logits))
+    _score(logits.contiguous().numpy(), tokens.contiguous().numpy(), scores)
+    return scores
 
 
 @njit(cache=True, nogil=True)
-def _log_sum_exp(row: NDArray[np.float32]) -> float:
+def _score(logits: NDArray[np.float32], tokens: NDArray[np.int64], scores: Scores) -> None:
+    count = min(MAX_LOGPROBS, logits.shape[1])
+    ids, top = np.zeros(count, np.int32), np.zeros(count, np.float32)
+    for index in range(len(logits)):
+        row, result = logits[index], scores[index]
+        _find_likeliest(row, ids, top)
+        own, total, likelier = row[tokens[index]], np.float32(_log_sum_exp(row, top[0])), 0
+        for i in range(len(row)):
+            likelier += row[i] > own
+        result["logprob"], result["rank"] = own - top[0] - total, 1 + likelier
+        for place in range(count):
+            result["top_ids"][place], result["top"][place] = ids[place], top[place] - top[0] - total
+
+
+@njit(cache=True, nogil=True)
+def _find_likeliest(row: NDArray[np.float32], ids: NDArray[np.int32], top: NDArray[np.float32]) -> None:
+    """An insertion sort. Few parts of a row hold a logit that enters it, and vectors rule out the others."""
+    size = 0
+    for start in range(0, len(row), _PART):
+        part, floor, entering = row[start : start + _PART], top[-1], False
+        for i in range(len(part)):
+            entering |= part[i] > floor
+        for i in range(len(part) if entering or size < len(top) else 0):
+            if size < len(top) or part[i] > top[-1]:
+                size = min(size + 1, len(top))
+                place = size - 1
+                while place and part[i] > top[place - 1]:
+                    ids[place], top[place] = ids[place - 1], top[place - 1]
+                    place -= 1
+                ids[place], top[place] = start + i, part[i]
+
+
+@njit(cache=True, nogil=True)
+def _log_sum_exp(row: NDArray[np.float32], peak: np.float32) -> float:
+    """Of the row less its maximum. Each place in a part has its own sum, so vectors of any width add in one order."""
+    sums = np.zeros(_PART)
+    for start in range(0, len(row), _PART):
+        part = row[start : start + _PART]
+        for i in range(len(part)):
+            sums[i] += _exp(part[i] - peak)
     total = 0.0
-    for logit in row:
-        if not logit < -30:  # lower ones are lost in a float32's rounding; NaN is kept
-            total += np.exp(logit)
+    for each in sums:
+        total += each
     return math.log(total)
+
+
+@njit(inline="always")
+def _exp(x: np.float32) -> np.float32:
+    """To float32's precision from -80 to 0, and constant below. NaN is kept. Unlike libm's, it can be vectorized."""
+    x = np.float32(-80) if x < np.float32(-80) else x
+    shifted = x * np.float32(1 / math.log(2)) + _ROUNDER
+    twos = shifted - _ROUNDER
+    rest = x - twos * np.float32(_LN2_HIGH) - twos * np.float32(math.log(2) - _LN2_HIGH)
+    series = (rest * np.float32(1 / 720) + np.float32(1 / 120)) * rest + np.float32(1 / 24)
+    series = ((series * rest + np.float32(1 / 6)) * rest + np.float32(1 / 2)) * rest + np.float32(1)
+    power = np.int32((np.float32(shifted).view(np.int32) + 127) << 23).view(np.float32)
+    return (series * rest + np.float32(1)) * power
 
 
 @njit(cache=True, nogil=True)

@@ -12,7 +12,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from tandem.workers.limits import MAX_LOGPROBS
 from tandem.workers.sampling import noise
+from tandem.workers.sampling.logprobs import Scores, empty_scores
 
 PART_TOKENS = 4096  # a row gets no further part for fewer
 MOST_PARTS = 32
@@ -35,8 +37,14 @@ def take_logs(weights: Tensor) -> None:
     weights.log_()
 
 
-def log_softmax(logits: Tensor) -> Tensor:
-    return logits.log_softmax(1)
+def score(logits: Tensor, tokens: Tensor) -> Scores:
+    """Its result is on the host, so this one waits for the device."""
+    logprobs, scores = logits.log_softmax(1), empty_scores(len(logits))
+    count = min(MAX_LOGPROBS, logits.shape[1])
+    best, ranks = logprobs.topk(count), 1 + (logits > logits.gather(1, tokens[:, None])).sum(1)
+    scores["logprob"], scores["rank"] = logprobs.gather(1, tokens[:, None])[:, 0].tolist(), ranks.tolist()
+    scores["top_ids"][:, :count], scores["top"][:, :count] = best.indices.tolist(), best.values.tolist()
+    return scores
 
 
 def draw(logits: Tensor, keys: list[int | None]) -> Tensor:

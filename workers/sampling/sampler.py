@@ -13,6 +13,7 @@ from tandem.workers.errors import RequestError
 from tandem.workers.processors.base import Tokens
 from tandem.workers.processors.chain import Chain, process
 from tandem.workers.request import Request
+from tandem.workers.sampling.logprobs import Scores
 from tandem.workers.sampling.noise import shared_key
 
 MIN_TEMPERATURE = 1e-30  # a lower temperature would round to 0 in float32
@@ -62,9 +63,7 @@ class Sampler:
         self._kernels = _kernels(as_gpu or device.type != "cpu")
         row = torch.zeros(1, 4, device=device)  # compiles the kernels now, not in a request's step
         self._kernels.truncate(row, [2], [0.5], [-1.0])
-        self._kernels.draw(row, [0])
-        self.log_softmax = self._kernels.log_softmax
-        self.log_softmax(row)
+        self.score(row, self._kernels.draw(row, [0]))
 
     def process_logits(self, rows: list[Row], logits: Tensor) -> dict[int, RequestError]:
         """Apply processors, temperature, top-k, top-p and min-p to `logits`, [rows, vocab], in place.
@@ -91,6 +90,10 @@ class Sampler:
         """One token for each processed row, [rows]; -1 where the model's logits were not numbers."""
         tokens = self._kernels.draw(logits, [self._key(row) for row in rows])
         return tokens.where(logits.gather(1, tokens[:, None])[:, 0].isfinite(), -1)
+
+    def score(self, logits: Tensor, tokens: Tensor) -> Scores:
+        """The logprobs of one token in each row of the model's own logits, which stay as they are."""
+        return self._kernels.score(logits, tokens)
 
     def rejection_sample(self, logits: Tensor, proposals: list[int], q: Tensor) -> Tensor:
         """Rejection sampling of proposals that were drawn from `q`. Returns logits for `draw`.

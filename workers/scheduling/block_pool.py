@@ -15,11 +15,12 @@ def blocks_for(tokens: int) -> int:
     return -(-tokens // BLOCK_SIZE)
 
 
-def extend_hashes(hashes: list[bytes], tokens: list[int]) -> None:
-    """Give each whole block a hash of all the tokens up to its end. No client can craft a collision."""
+def extend_hashes(hashes: list[bytes], tokens: list[int], salt: str = "") -> None:
+    """Give each whole block a hash of the salt and all the tokens up to its end. No client can craft a collision."""
     for index in range(len(hashes), len(tokens) // BLOCK_SIZE):
         own = array("i", tokens[index * BLOCK_SIZE : (index + 1) * BLOCK_SIZE]).tobytes()
-        hashes.append(blake2b((hashes[-1] if hashes else b"") + own, digest_size=20).digest())
+        before = hashes[-1] if hashes else blake2b(salt.encode(), digest_size=20, person=b"salt").digest()
+        hashes.append(blake2b(before + own, digest_size=20).digest())
 
 
 class BlockPool:

@@ -62,7 +62,7 @@ class Scheduler(Generic[S]):
     def advance(self, sequence: S, computed: int) -> None:
         """Record a step: `computed` committed tokens are in the pool, and whatever follows them is discarded."""
         self.states.commit(sequence)
-        extend_hashes(sequence.hashes, sequence.tokens)
+        extend_hashes(sequence.hashes, sequence.tokens, sequence.salt)
         for index in range(sequence.computed // BLOCK_SIZE, computed // BLOCK_SIZE):
             self.pool.cache(sequence.blocks[index], sequence.hashes[index])
         sequence.computed, sequence.next_row = computed, max(sequence.next_row, computed)
@@ -105,9 +105,9 @@ class Scheduler(Generic[S]):
             return
         in_progress = {key: each for each in self.running for key in each.hashes[each.computed // BLOCK_SIZE :]}
         blocked: S | None = None
-        for sequence in list(self.waiting):
-            extend_hashes(sequence.hashes, sequence.tokens)
-            usable = sequence.hashes[: sequence.next_row // BLOCK_SIZE]
+        for sequence in [sequence for sequence in self.waiting if not sequence.held]:
+            extend_hashes(sequence.hashes, sequence.tokens, sequence.salt)
+            usable = sequence.hashes[: sequence.first_row // BLOCK_SIZE]
             hits = self.pool.cached_prefix(usable)
             if self._waits_to_share(usable, len(hits), in_progress):
                 continue

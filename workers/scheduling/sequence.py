@@ -20,17 +20,25 @@ if TYPE_CHECKING:
 class SequenceBlocks:
     """A sequence's tokens and its blocks of the KV cache: all that the scheduler sees of it.
 
-    Between steps, computed <= next_row < len(tokens), and draft_computed <= computed.
+    Between steps, computed <= first_row <= next_row < len(tokens), and draft_computed <= computed.
     """
 
     tokens: list[int]  # the prompt, then the output
-    next_row: int  # the first position whose logits are still needed: the last, unless a failover replays plugins
+    next_row: int  # the first position whose logits are still to be processed: the last, unless plugins are replayed
     computed: int = 0  # tokens whose keys and values the target has stored
     draft_computed: int = 0  # the same for the draft
     blocks: list[int] = field(default_factory=list)
     hashes: list[bytes] = field(default_factory=list)  # one per whole block of tokens, made on demand
     cached: int | None = None  # tokens that the prefix cache gave when it first ran
     overtaken: int = 0  # times that a later sequence started while this one waited for blocks
+    unscored: int = 0  # rows before `next_row` whose logits are still needed, for `prompt_logprobs`
+    held: bool = False  # it may not start yet
+    salt: str = ""  # of its hashes
+
+    @property
+    def first_row(self) -> int:
+        """The first position whose logits are still needed."""
+        return self.next_row - self.unscored
 
     @property
     def uncomputed(self) -> int:
@@ -53,7 +61,7 @@ class Sequence(SequenceBlocks):
     )
 
     def __init__(self, job: Job, index: int, chain: Chain, model_info: ModelInfo) -> None:
-        super().__init__(list(job.prompt), len(job.prompt) - 1)
+        super().__init__(list(job.prompt), len(job.prompt) - 1, salt=job.request.cache_salt)
         request, progress = job.request, job.progress[index] if job.progress else Progress()
         self.job, self.index, self.chain = job, index, chain
         self.history = History(job.prompt, self.tokens)
@@ -69,6 +77,8 @@ class Sequence(SequenceBlocks):
             () if job.layout or chain.constrained else request.stop,
             strip_first_space=opens_text and model_info.token_bytes.adds_prefix_space,
             already_sent=progress.text_length,
+            keep_stop=request.include_stop_str_in_output and not chain.constrained,
+            keep_special=request.skip_special_tokens is False and not chain.constrained,
         )
         for token in progress.token_ids:
             self.tokens.append(token)
@@ -88,6 +98,7 @@ class Sequence(SequenceBlocks):
         is_end = token in self._ends and self._may_end()
         self.tokens.append(token)
         if is_end:
+            self.text.push_end(self._token_bytes.text(token), self._token_bytes.token(token))
             self.finish = FinishReason.STOP
         elif stop := self._read(token):
             self.finish, self.matched_stop = FinishReason.STOP, stop

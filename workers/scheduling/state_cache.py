@@ -98,7 +98,7 @@ class StateCache(States):
     def plan(self, sequence: SequenceBlocks, end: int) -> StatePlan:
         end = min(end, sequence.next_row)  # a row that wants logits may have to be computed again
         held, last = self._held[sequence], end // BLOCK_SIZE
-        extend_hashes(sequence.hashes, sequence.tokens)
+        extend_hashes(sequence.hashes, sequence.tokens, sequence.salt)
         for count in range(held.position // BLOCK_SIZE + 1, last + 1):
             key = sequence.hashes[count - 1]
             lasting = count in held.requested or count * BLOCK_SIZE % SNAPSHOT_TOKENS == 0

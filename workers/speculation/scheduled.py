@@ -42,6 +42,8 @@ class Scheduled:
 
     def __post_init__(self) -> None:
         self.length = len(self.sequence.tokens)
+        if not self.sequence.job.max_tokens:  # it only scores its prompt, which needs no row for the last token
+            self.count = min(self.count, self.sequence.uncomputed - 1)
 
     @property
     def share(self) -> Share:
@@ -56,11 +58,15 @@ class Scheduled:
         """Whether the step reaches the sequence's last token, and so yields a new one."""
         return self.end == self.length
 
+    @property
+    def wanted(self) -> int:
+        """Its rows of logits in the target's pass."""
+        return max(0, self.end - self.sequence.first_row) + len(self.draft_tokens)
+
     def span(self, states: States) -> Span:
         sequence = self.sequence
         token_ids = sequence.tokens[sequence.computed : self.end] + self.draft_tokens
-        wanted = max(0, self.end - sequence.next_row) + len(self.draft_tokens)
-        return Span(token_ids, sequence.computed, sequence.blocks, wanted, states.plan(sequence, self.end))
+        return Span(token_ids, sequence.computed, sequence.blocks, self.wanted, states.plan(sequence, self.end))
 
     def history(self, ahead: int) -> Tokens:
         """What a processor sees once the first `ahead` draft tokens are taken as accepted."""

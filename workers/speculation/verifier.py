@@ -12,18 +12,16 @@ from torch import Tensor
 
 from tandem.workers.checkpoint.token_bytes import TokenBytes
 from tandem.workers.errors import Overloaded, RequestError
-from tandem.workers.limits import MAX_LOGPROBS
 from tandem.workers.processors.base import Tokens
 from tandem.workers.processors.faults import ProcessorOutOfMemory
 from tandem.workers.processors.history import View
 from tandem.workers.processors.share import next_wave
 from tandem.workers.protocol import Logprob, Origin
+from tandem.workers.sampling.logprobs import NOT_FINITE, Scores, as_logprobs
 from tandem.workers.sampling.sampler import Sampler, upload
 from tandem.workers.speculation.scheduled import Scheduled
 
 SAMPLER_ROWS = 256  # sampled at once, which bounds the memory that the sampler takes
-
-_Logprobs = tuple[float, list[int], list[float]]  # a token's own, then the likeliest ids and theirs
 
 
 @dataclass(slots=True, eq=False)
@@ -138,16 +136,17 @@ class Verifier:
                 verdict.postpone()
                 continue
             if index in errors or tokens[index] < 0:
-                verdict.error = errors.get(index) or RequestError("the model's logits hold NaN or infinity")
+                verdict.error = errors.get(index) or RequestError(NOT_FINITE)
                 verdict.open = False
                 continue
             verdict.append(tokens[index])
             if index in logprobs:
-                verdict.logprobs.append(self._logprob(verdict, tokens[index], *logprobs[index]))
+                count = verdict.entry.sequence.job.request.logprobs or 0
+                verdict.logprobs += as_logprobs([tokens[index]], logprobs[index], count, self.token_bytes.token)
 
     def _draw(
         self, positions: list[tuple[Verdict, int]], step_logits: Tensor
-    ) -> tuple[list[int], dict[int, RequestError], dict[int, _Logprobs]]:
+    ) -> tuple[list[int], dict[int, RequestError], dict[int, Scores]]:
         """All the work on the device. No sequence changes until it is done."""
         rows = [verdict.entry.row(ahead, verdict.entry.sequence.chain) for verdict, ahead in positions]
         indices = upload([verdict.first_row + ahead for verdict, ahead in positions], step_logits)
@@ -156,13 +155,12 @@ class Verifier:
         self._rejection_sample(positions, logits)
         tokens = self.sampler.draw(rows, logits)
         asking = [index for index, row in enumerate(rows) if row.request.logprobs is not None]
-        logprobs = []
+        logprobs = {}
         if asking:
             picks = upload(asking, logits)
-            logprobs = _logprobs(
-                self.sampler.log_softmax(step_logits.index_select(0, indices[picks])), tokens[picks].clamp_min(0)
-            )
-        return tokens.tolist(), errors, dict(zip(asking, logprobs, strict=True))
+            scores = self.sampler.score(step_logits.index_select(0, indices[picks]), tokens[picks].clamp_min(0))
+            logprobs = dict(zip(asking, scores[:, None], strict=True))
+        return tokens.tolist(), errors, logprobs
 
     def _rejection_sample(self, positions: list[tuple[Verdict, int]], logits: Tensor) -> None:
         """For the proposals that came with their q.
@@ -181,15 +179,3 @@ class Verifier:
             indices = upload(tested, logits)
             results = self.sampler.rejection_sample(logits.index_select(0, indices), tokens, torch.stack(qs))
             logits.index_copy_(0, indices, results)
-
-    def _logprob(self, verdict: Verdict, token: int, own: float, ids: list[int], values: list[float]) -> Logprob:
-        count, bytes_of = verdict.entry.sequence.job.request.logprobs, self.token_bytes.token
-        top = tuple(Logprob(i, value, bytes_of(i)) for i, value in zip(ids[:count], values, strict=False))
-        return Logprob(token, own, bytes_of(token), top)
-
-
-def _logprobs(logprobs: Tensor, tokens: Tensor) -> list[_Logprobs]:
-    # Always as many as a request may ask for, so that ties fall the same way in every batch.
-    best = logprobs.topk(min(MAX_LOGPROBS, logprobs.shape[1]))
-    own = logprobs.gather(1, tokens[:, None])[:, 0]
-    return list(zip(own.tolist(), best.indices.tolist(), best.values.tolist(), strict=True))

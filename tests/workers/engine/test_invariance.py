@@ -28,6 +28,8 @@ requests = st.fixed_dictionaries(
         "presence_penalty": st.floats(-0.5, 1),
         "bad_words": st.just(["fox", "e"]),
         "logprobs": st.integers(0, 3),
+        "prompt_logprobs": st.integers(0, 3),
+        "include_stop_str_in_output": st.just(True),
         "processors": st.just(named("momentum")["processors"]),
     },
 ).flatmap(lambda fields: st.sampled_from([{}, {}, {"stop": ["o", "12"]}, {"regex": "[a-z ]{20,}!"}]).map(fields.__or__))
@@ -38,7 +40,7 @@ speculation = st.fixed_dictionaries(
 
 def outcome(result):
     assert result.error is None
-    return [(c.tokens, c.text, c.logprobs, c.reason, c.matched_stop) for c in result.choices]
+    return [(c.tokens, c.text, c.logprobs, c.reason, c.matched_stop, result.scores) for c in result.choices]
 
 
 @pytest.fixture(scope="module")

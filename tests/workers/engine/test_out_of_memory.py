@@ -81,7 +81,7 @@ def test_running_out_of_memory_anywhere_preempts_and_changes_no_answer(place, mo
         "target": (engine.target, "forward"),
         "draft": (engine.drafter.proposers[-1].model, "forward"),
         "sampler": (engine.verifier.sampler, "draw"),
-        "logprobs": (verifier, "_logprobs"),
+        "logprobs": (engine.verifier.sampler, "score"),
         "built-in": (penalties, "add"),
         "plugin": (Pure, "__call__"),
     }[place]

@@ -24,21 +24,21 @@ from tests.workers.models import zoo
 from tests.workers.models.schemes import SCHEMES, random_weight
 
 DIGESTS = {
-    "float32": "b6062f492ad41cf1",
-    "float16": "35e3ea03e4d83afd",
-    "bfloat16": "ea0bd871ad82aa24",
-    "int8": "5201c2777ab40d3b",
-    "int4": "04da1da49cd49130",
-    "Q4_0": "7c0447c9ea7e7e7d",
-    "Q4_1": "7ffc29dffb915061",
-    "Q5_0": "ebf18088a49e51a5",
-    "Q8_0": "671b78fb2d22e086",
-    "Q4_K": "5cec1dc28ef7ddbf",
-    "Q5_K": "bb16e3d95b053ac5",
-    "Q6_K": "b641d6101b9231be",
-    "zero points": "2c4d43b9c83b330b",
-    "8 bits, zero points": "0e9e7fa558b1f2f9",
-    "MXFP4": "88660a8e85d87410",
+    "float32": "c2f5f413ec20f9f8",
+    "float16": "4fd27ccfa2b7171c",
+    "bfloat16": "1775aacf0610db00",
+    "int8": "2be8af72fd09fb64",
+    "int4": "9af11945155938f3",
+    "Q4_0": "ac0a75454c42d676",
+    "Q4_1": "f12df292fa83847e",
+    "Q5_0": "81f6a4ae4df715db",
+    "Q8_0": "493df9962fdf5e5f",
+    "Q4_K": "bbbf308604302458",
+    "Q5_K": "9d738d1e7c5dbf95",
+    "Q6_K": "1f46c60283adb129",
+    "zero points": "71e9124c388dfce9",
+    "8 bits, zero points": "e49068cbd10d50c6",
+    "MXFP4": "7d6462743cd36434",
 }
 SHAPE = zoo.SIZES | {"head_dim": 20, "intermediate_size": 290}
 
@@ -76,8 +76,9 @@ def digest_of(name, chip):
     sampler, request = Sampler(model.device), Request(prompt="a", seed=7, temperature=0.9, top_k=50, top_p=0.9)
     rows, processed = [Row(request, 0, position, Chain([]), None) for position in range(len(logits))], logits.clone()
     sampler.process_logits(rows, processed)
-    results = (logits, sampler.log_softmax(logits), sampler.draw(rows, processed))
-    return hashlib.sha256(b"".join(result.numpy().tobytes() for result in results)).hexdigest()[:16]
+    tokens = sampler.draw(rows, processed)
+    results = (logits.numpy(), sampler.score(logits, tokens), tokens.numpy())
+    return hashlib.sha256(b"".join(result.tobytes() for result in results)).hexdigest()[:16]
 
 
 @pytest.mark.skipif(host().is_x86 and not host().has("fma"), reason="without FMA a product is rounded twice")

@@ -56,3 +56,15 @@ def test_a_long_tail_of_unlikely_tokens_is_drawn_as_often_as_its_mass():
 def test_every_seed_choice_and_position_has_noise_of_its_own():
     keys = {shared_key(seed, choice, at) for seed in range(-8, 8) for choice in range(16) for at in range(16)}
     assert len(keys) == 16**3
+
+
+@given(st.integers(1, 700), st.sampled_from([0.01, 3.0, 100.0]), st.integers(0, 99))
+def test_a_score_is_that_of_a_sort_in_float64(size, spread, seed):
+    draws = np.random.default_rng(seed)
+    row = (draws.integers(-50, 50, size) * spread / 10).astype(np.float32)  # with ties
+    row[1:][draws.random(size - 1) < 0.2] = -np.inf
+    token, exact = seed % size, torch.from_numpy(row).double().log_softmax(0).numpy()
+    [score] = cpu_kernels.score(torch.from_numpy(row)[None], torch.tensor([token]))
+    best = np.argsort(-row, kind="stable")[:20].tolist()
+    assert (score["top_ids"].tolist(), score["rank"]) == (best + [-1] * (20 - len(best)), 1 + (row > row[token]).sum())
+    assert np.allclose([score["logprob"], *score["top"][:size]], exact[[token, *best]], rtol=3e-7, atol=3e-7)

@@ -74,3 +74,11 @@ def test_a_row_that_is_not_numbers_draws_a_token_that_shows_it():
     cuda_kernels.truncate(logits[3:], [2], [0.5], [-1.0])
     for keys in ([7] * 4, [None, None, None, 7], [None] * 4):
         assert not logits.gather(1, cuda_kernels.draw(logits, keys)[:, None]).isfinite().any()
+
+
+@pytest.mark.parametrize("vocab", [3, 513])
+def test_scores_are_the_cpus_up_to_rounding(vocab):
+    logits, tokens = logits_of(4, vocab, 0).clamp_min(-30 - torch.arange(vocab)), torch.tensor([0, 1, 2, 0])
+    ours, expected = cuda_kernels.score(logits, tokens), cpu_kernels.score(logits, tokens)
+    for column in ours.dtype.names:
+        assert ours[column] == pytest.approx(expected[column], abs=1e-5)

@@ -48,13 +48,17 @@ class AnswerParser:
         self._markers, is_free = self._tracker.markers, not job.layout.text_is_constrained
         starts_turn = is_free and not job.request.continue_final_message
         self._text = Detokenizer(
-            job.request.stop if is_free else (), strip_first_space=starts_turn and self._token_bytes.adds_prefix_space
+            job.request.stop if is_free else (),
+            strip_first_space=starts_turn and self._token_bytes.adds_prefix_space,
+            keep_stop=is_free and job.request.include_stop_str_in_output,
+            keep_special=is_free and job.request.skip_special_tokens is False,
         )
         self._thought, self._has_thought, self._counted = "", False, 0
         self._trim_thought, self._trim_text = _Trimmed(), _Trimmed()
         self._held, self._skips_space, self._may_stop = "", False, True
         self._calls: CallParser | None = None
         self._stop: str | None = None
+        self._end: int | None = None  # the token that ended the answer
         self._preamble_end = ""
         self._read: Callable[[], None] = self._read_start
         encode = self._markers.encode
@@ -74,15 +78,16 @@ class AnswerParser:
         """Add a token that does not end the answer. Returns the stop string that it completes, if any."""
         self._add(*self._tracker.push(token))
         is_special = not (self._token_bytes.text(token) or token in self._markers.symbols)
-        if is_special and not (self._calls or self._stop or self._tracker.phase is Phase.THOUGHT):
-            self._stop = self._text.push_special(self._token_bytes.token(token), may_stop=self._may_stop)
+        if is_special and not (self._calls or self._stop):
+            self._add_special(self._token_bytes.token(token))
         return self._stop
 
     def read(self, piece: Piece) -> Events:
         """The events of an engine's next piece."""
         tokens, is_last = piece.token_ids, isinstance(piece, Finished)
-        if isinstance(piece, Finished) and piece.reason is FinishReason.STOP and not piece.matched_stop:
-            tokens = tokens[:-1] if tokens and tokens[-1] in self._ends else tokens
+        stopped = isinstance(piece, Finished) and piece.reason is FinishReason.STOP and not piece.matched_stop
+        if stopped and tokens and tokens[-1] in self._ends:
+            tokens, self._end = tokens[:-1], tokens[-1]
         for token in tokens:
             if self.push(token):
                 break
@@ -97,6 +102,8 @@ class AnswerParser:
             if not (self._calls or in_header):
                 self._write(self._held)
             self._held = ""
+            if self._end is not None and not (self._calls or self._tracker.phase is Phase.THOUGHT):
+                self._text.push_end(self._token_bytes.text(self._end), self._token_bytes.token(self._end))
         text = self._text.take(final=final or self._calls is not None)
         if self._layout.calls and not self._layout.text_is_constrained:  # white space before calls is no text
             text = self._trim_text(text) + (self._trim_text.held if final and not self._calls else "")
@@ -111,6 +118,14 @@ class AnswerParser:
         if answer:
             self._held += answer
             self._read()
+
+    def _add_special(self, name: bytes) -> None:
+        if self._tracker.phase is Phase.THOUGHT:
+            self._add(name.decode() if self._job.request.skip_special_tokens is False else "", "")
+        elif self._text.keep_special:
+            self._add("", name.decode())  # after any text that is held back
+        else:
+            self._stop = self._text.push_special(name, may_stop=self._may_stop)
 
     def _read_start(self) -> None:
         """What comes only in place of text, or before it."""
