@@ -5,8 +5,10 @@ takes units from the front of its own range, then from the back of the others'. 
 unit, so a helper thread that is asleep or descheduled costs only its share of the speed.
 """
 
+import atexit
 import ctypes
 import os
+import sys
 import threading
 from functools import cache
 from typing import Annotated
@@ -24,7 +26,8 @@ CALL_WORDS = 24  # a call is a kernel's address, a count of units and the kernel
 
 # The memory that the threads share, in words. Each entry has two cache lines to itself.
 LINE = 16
-CALL, DONE, SLEEPERS, RANGES = 0, LINE, 2 * LINE, 3 * LINE  # thread t's range is at RANGES + t * LINE: end << 32 | next
+CALL, DONE, SLEEPERS, CLOSED = range(0, 4 * LINE, LINE)
+RANGES = 4 * LINE  # thread t's range is at RANGES + t * LINE: end << 32 | next
 
 SPINS = 1000  # a wait spins this often, some 20 microseconds, before it starts to yield its core
 CALLER_YIELDS = 400  # then the calling thread sleeps briefly, so that a stalled helper can move to its core
@@ -43,9 +46,13 @@ class ThreadPool:
         self._with_helpers = (ctypes.c_int64 * 3)(self._shared.ctypes.data, size, write_fd)
         self._alone = (ctypes.c_int64 * 3)(0, 1, -1)
         helping = (ctypes.c_int64 * 3)(self._shared.ctypes.data, size, read_fd)
+        self._write_fd, self._helpers = write_fd, []
         for thread in range(1, size):
-            native = _NATIVE(help_forever.address(host()))
-            threading.Thread(target=native, args=(helping, 0, thread), name="tandem-kernels", daemon=True).start()
+            native = _NATIVE(help_until_closed.address(host()))
+            helper = threading.Thread(target=native, args=(helping, 0, thread), name="tandem-kernels", daemon=True)
+            helper.start()
+            self._helpers.append(helper)
+        atexit.register(self.close)  # a helper that still spun would read memory that the interpreter has freed
 
     def run(self, calls: int, count: int, *, alone: bool) -> None:
         """Run `count` calls from the address `calls`. A caller that finds the helpers busy goes without them."""
@@ -56,6 +63,14 @@ class ThreadPool:
             self._run_calls(self._with_helpers, calls, count)
         finally:
             self._busy.release()
+
+    def close(self) -> None:
+        """End the helpers. Calls still run, on the calling thread alone."""
+        self._shared[CLOSED] = 1
+        for _ in self._helpers:
+            os.write(self._write_fd, (1).to_bytes(8, sys.byteorder))
+        while self._helpers:
+            self._helpers.pop().join()
 
 
 @cache
@@ -96,9 +111,9 @@ def run_calls(f: Function, *, shared: Words, size: Int, wake_fd: Int) -> None:
 
 
 @Kernel
-def help_forever(f: Function, *, thread: Value, shared: Words, size: Int, wake_fd: Int) -> None:
+def help_until_closed(f: Function, *, thread: Value, shared: Words, size: Int, wake_fd: Int) -> None:
     waited = Variable(f.value(SPINS + HELPER_YIELDS))
-    with f.repeat(lambda: size > 0):
+    with f.repeat(lambda: _read(shared + CLOSED).equals(0)):
         with f.when(_work(f, shared, size, thread) > 0):
             waited.set(f.value(0))
         _wait(f, waited)

@@ -29,7 +29,7 @@ ELF_MACHINES = {
 }
 KERNELS = [
     (thread_pool.run_calls,),
-    (thread_pool.help_forever,),
+    (thread_pool.help_until_closed,),
     *((kernel,) for kernel in (rowwise.gather, rowwise.add_normed, moe.route, moe.group, moe.combine)),
     (moe.write_inputs, Int16Inputs(), True, True),
     (attention.rotate, 64),

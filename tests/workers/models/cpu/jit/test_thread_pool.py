@@ -1,3 +1,4 @@
+import threading
 import time
 
 import numpy as np
@@ -8,7 +9,7 @@ from tandem.workers.models.cpu.jit.chip import host
 from tandem.workers.models.cpu.jit.emit import I32, Function, Value
 from tandem.workers.models.cpu.jit.kernel import Int, Ints, Kernel
 from tandem.workers.models.cpu.jit.program import Program
-from tandem.workers.models.cpu.jit.thread_pool import thread_pool_of
+from tandem.workers.models.cpu.jit.thread_pool import ThreadPool, thread_pool_of
 
 
 @Kernel
@@ -49,3 +50,16 @@ def test_helpers_sleep_when_idle_and_wake_for_work(shared_work):
         before = others_seconds()
         time.sleep(0.5)
         assert others_seconds() - before < 0.2
+
+
+@pytest.mark.parametrize("has_worked", [False, True])
+def test_closing_ends_the_helpers_and_calls_still_run(shared_work, has_worked):
+    before, pool, threads = set(threading.enumerate()), ThreadPool(3), np.ones(9, np.int32)
+    helpers, program = set(threading.enumerate()) - before, Program(host(), pool)
+    program.add(nap, units=len(threads), threads=threads)
+    if has_worked:
+        program.run({}, work=0)
+    pool.close()
+    assert [helper.is_alive() for helper in helpers] == [False, False]
+    program.run({}, work=0)
+    assert not threads.any()
