@@ -4,6 +4,7 @@ A change of arithmetic changes the digests, and with them users' seeded answers.
 """
 
 import hashlib
+import math
 import zlib
 
 import numpy as np
@@ -11,6 +12,7 @@ import pytest
 import torch
 from transformers import AutoConfig
 
+from tandem.workers.checkpoint.quantized import Blocks, Float8
 from tandem.workers.models.architectures import architecture_of
 from tandem.workers.models.cpu.jit.chip import host
 from tandem.workers.models.cpu.jit.thread_pool import thread_pool_of
@@ -39,8 +41,17 @@ DIGESTS = {
     "zero points": "71e9124c388dfce9",
     "8 bits, zero points": "e49068cbd10d50c6",
     "MXFP4": "7d6462743cd36434",
+    "FP8": "009bd161f11d7862",
+    "experts": "9b8d18cda21e6534",
+    "Gemma 3": "2070bed2d38788c4",
 }
 SHAPE = zoo.SIZES | {"head_dim": 20, "intermediate_size": 290}
+FAMILIES = {
+    "bfloat16": zoo.LLAMAS["llama llama3"],
+    "float16": zoo.LLAMAS["llama yarn"],
+    "experts": ("mixtral", zoo.EXPERTS),
+    "Gemma 3": ("gemma3_text", {}),
+}
 
 
 class IntegerDraws:
@@ -57,16 +68,19 @@ class IntegerDraws:
         dtype = getattr(torch, self.name) if "float" in self.name else torch.bfloat16
         return (draws / 8192 + (len(shape) == 1)).to(dtype)
 
-    def read_weight(self, key, outputs, inputs):
+    def read_weight(self, key, *shape):
+        outputs, inputs = math.prod(shape[:-1]), shape[-1]
         if self.name in SCHEMES:
             return random_weight(SCHEMES[self.name], outputs, inputs, seed=zlib.crc32(key.encode()))
+        if self.name == "FP8":
+            values = self.read(key, outputs, inputs)
+            codes, scales = values.to(torch.float8_e4m3fn).view(torch.uint8), values[:, ::32].float() + 1
+            return Float8(32, (outputs, inputs), lambda rows: Blocks(codes[rows], scales[rows]))
         return self.read(key, outputs, inputs)
 
 
 def digest_of(name, chip):
-    kind, settings = {"bfloat16": zoo.LLAMAS["llama llama3"], "float16": zoo.LLAMAS["llama yarn"]}.get(
-        name, ("qwen3", {})
-    )
+    kind, settings = FAMILIES.get(name, ("qwen3", {}))
     config = AutoConfig.for_model(kind, **SHAPE | settings)
     packer = Packer(IntegerDraws(name), chip, thread_pool_of(2), PRECISIONS.get(name))
     kv_type = FloatType.FLOAT32 if "float" in name or name == "int8" else FloatType.FLOAT16
@@ -82,6 +96,8 @@ def digest_of(name, chip):
 
 
 @pytest.mark.skipif(host().is_x86 and not host().has("fma"), reason="without FMA a product is rounded twice")
-@pytest.mark.parametrize("name", ["float32", "float16", "bfloat16", "int8", "int4", *SCHEMES])
+@pytest.mark.parametrize(
+    "name", ["float32", "float16", "bfloat16", "int8", "int4", *SCHEMES, "FP8", "experts", "Gemma 3"]
+)
 def test_logits_logprobs_and_samples_have_the_recorded_bits(name):
     assert digest_of(name, host()) == DIGESTS[name]
