@@ -177,3 +177,10 @@ def test_an_unsupported_method_is_refused_from_the_config_alone(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(config))
     with pytest.raises(StartupError, match=r"unsupported quantization.*bitsandbytes"):
         load.check_model(str(tmp_path))
+
+
+def test_start_up_does_not_take_rounded_inputs_for_a_fault_in_paging(tmp_path):
+    """A last bit in attention can round an input the other way, and many layers magnify that."""
+    original = zoo.write_model(tmp_path / "original", "llama", SIZES | {"hidden_act": "gelu", "num_hidden_layers": 16})
+    quantized, _ = writers.rewrite(original, tmp_path, FORMATS["GPTQ 4"].config, layers_in((LAYERS, "GPTQ 4")))
+    assert zoo.logits_of(load.load_model(str(quantized), CPU), TOKENS).isfinite().all()
