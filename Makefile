@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PROTOC := $(BIN)/python -m grpc_tools.protoc -I . tandem/protos/inference.proto
 
-.PHONY: install demo test lint protos constraints
+.PHONY: install demo test test-heavy lint protos constraints
 
 install: .venv/.installed
 
@@ -17,6 +17,9 @@ demo: install
 
 test: install
 	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
+
+test-heavy: install
+	tests/heavy/run
 
 lint: install
 	$(BIN)/ruff check .
