@@ -1,4 +1,4 @@
-"""Checkpoints that each format's own library wrote, against its logits. docs/quantization.md has the command.
+"""Checkpoints that each format's own library wrote, against its logits.
 
 A difference is the deviation of the difference in logits, relative to the logits' own. `-s` prints each.
 """
