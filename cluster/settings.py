@@ -2,13 +2,14 @@
 
 import ipaddress
 import os
+import re
 from collections.abc import Mapping
 from difflib import get_close_matches
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, Field, SecretStr, ValidationError, field_validator, model_validator
-from pydantic_settings import BaseSettings, SettingsConfigDict, SettingsError
+from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict, SettingsError
 
 from tandem.cluster.engine_class import DEFAULT_ENGINE
 from tandem.cluster.settings_file import read_settings
@@ -22,6 +23,8 @@ PREFIX = "TANDEM_"
 Port = Annotated[int, Field(ge=0, le=65535)]
 Seconds = Annotated[float, Field(ge=0, le=10**7)]
 Timeout = Annotated[float, Field(ge=1, le=10**7)]
+_ORIGIN = re.compile(r"[a-z][a-z0-9+.-]*://([a-z0-9._-]+|\[[0-9a-f:.]+\])(:\d{1,5})?")
+_DEFAULT_PORTS = {"http": ":80", "https": ":443"}
 _ports, _ray = FlagGroup("Ports"), FlagGroup("Ray")
 
 
@@ -30,11 +33,14 @@ class GatewaySettings(BaseModel):
 
     host: str = _ports("127.0.0.1", "Where to listen.", metavar="ADDRESS", min_length=1)
     port: Port = _ports(50051, "gRPC; 0 picks a free one.")
-    http_port: Port = _ports(8000, "OpenAI API, probes and metrics.")
+    http_port: Port = _ports(8000, "The HTTP APIs, probes and metrics.")
     api_key: SecretStr | None = _ports(None, "What clients must send. Safer as TANDEM_API_KEY.", metavar="KEY")
     api_key_file: Path | None = _ports(None, "A file that holds the key.", metavar="FILE")
     tls_cert: Path | None = _ports(None, "A PEM certificate chain, for both ports.", metavar="FILE")
     tls_key: Path | None = _ports(None, "Its private key.", metavar="FILE")
+    cors_origins: Annotated[tuple[str, ...] | None, NoDecode] = _ports(
+        None, "Let web pages of this origin call the HTTP port; * is any. Default: none.", metavar="ORIGIN"
+    )
     drain_delay: Seconds = _ports(0.0, "Keep accepting after SIGTERM. Default: 0.", metavar="S")
     drain_timeout: Seconds = _ports(60.0, "Then wait for streams.", metavar="S")
     log_level: Literal["debug", "info", "warning", "error"] = _ports(
@@ -92,6 +98,14 @@ class Settings(BaseSettings, GatewaySettings, EngineConfig):
     @classmethod
     def _expand(cls, path: Path | None) -> Path | None:
         return path and Path(os.path.expanduser(path))
+
+    @field_validator("cors_origins", mode="before")
+    @classmethod
+    def _read_origins(cls, given: object) -> object:
+        if not isinstance(given, str | list | tuple):
+            return given
+        text = given if isinstance(given, str) else ",".join(map(str, given))
+        return tuple(map(_origin, text.replace(",", " ").split())) or None
 
     @field_validator("address")
     @classmethod
@@ -153,12 +167,22 @@ class Settings(BaseSettings, GatewaySettings, EngineConfig):
             if name != variable and name not in known and (near := get_close_matches(name, known, 1, 0.8)):
                 found.append(f"{quote(variable)} is not a setting and has no effect: did you mean {PREFIX}{near[0]}?")
         keyed = self.api_key is not None or self.api_key_file
+        if "*" in (self.cors_origins or ()) and not keyed:
+            found.append("cors_origins has * and there is NO API KEY: any web page that you open can use this server")
         if not _is_loopback(self.host) and not keyed:
             exposed = "" if self.tls_cert else " AND NO TLS"
             found.append(f"LISTENING ON {self.host} WITH NO API KEY{exposed}: anyone who can reach it can use it")
         elif not _is_loopback(self.host) and not self.tls_cert:
             found.append(f"listening on {self.host} without TLS: the API key and all text travel unencrypted")
         return found
+
+
+def _origin(given: str) -> str:
+    """As a browser writes it in its `Origin` header, with which it is compared letter by letter."""
+    origin = given.lower().removesuffix("/")
+    if origin != "*" and not _ORIGIN.fullmatch(origin):
+        raise ValueError("each must be * or like https://example.com or http://localhost:3000, with no path or pattern")
+    return origin.removesuffix(_DEFAULT_PORTS.get(origin.partition(":")[0], ""))
 
 
 def _is_loopback(host: str) -> bool:

@@ -9,6 +9,7 @@ import yaml
 from pydantic.fields import FieldInfo
 
 from tandem.workers.errors import StartupError, quote
+from tandem.workers.fields import plain_type
 
 _NULL = "tag:yaml.org,2002:null"
 
@@ -55,6 +56,8 @@ def _settings(root: yaml.Node, known: Mapping[str, FieldInfo]) -> dict[str, Any]
             values[name] = None
         elif get_origin(known[name].annotation) is dict:
             values[name] = {entry.value: _text(entry, text) for entry, text in _entries(value)}
+        elif isinstance(value, yaml.SequenceNode) and get_origin(plain_type(known[name].annotation)) is list:
+            values[name] = [_text(key, item) for item in value.value]
         else:
             values[name] = _text(key, value)
     return {name: value for name, value in values.items() if value is not None}

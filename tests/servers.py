@@ -52,6 +52,14 @@ def api(smol_server):
 
 
 @pytest.fixture(scope="session")
+def anthropic_api(smol_server):
+    import anthropic
+
+    with anthropic.Anthropic(base_url=smol_server.http, api_key="none", max_retries=0, timeout=120) as api:
+        yield api
+
+
+@pytest.fixture(scope="session")
 def llm():
     with tandem.LLM(MODEL, draft="none", max_context=CONTEXT, kv_cache_tokens=2048, threads=1, plugins=PLUGINS) as llm:
         yield llm

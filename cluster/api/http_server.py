@@ -1,18 +1,23 @@
-"""The HTTP port: probes and metrics, which need no key, and the OpenAI API."""
+"""The HTTP port: probes and metrics, which need no key, and the OpenAI and Anthropic APIs."""
 
 import asyncio
 import contextlib
 import socket
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import uvicorn
 from fastapi import FastAPI, Response
 from fastapi.responses import PlainTextResponse
 from prometheus_client.exposition import CONTENT_TYPE_PLAIN_0_0_4
+from starlette.middleware.cors import CORSMiddleware
+from starlette.types import ASGIApp
 
 import tandem
+from tandem.cluster.api.anthropic import routes as anthropic_api
 from tandem.cluster.api.bounded_reads import BoundedBodies
 from tandem.cluster.api.openai import routes as openai_api
+from tandem.cluster.api.openai import tokens as tokens_api
+from tandem.cluster.api.openai.responses import routes as responses_api
 from tandem.cluster.api.ports import BACKLOG
 from tandem.cluster.gateway.gateway import Gateway
 from tandem.cluster.tasks import wait_for
@@ -40,9 +45,17 @@ def make_app(gateway: Gateway) -> FastAPI:
         return Response(await gateway.metrics(), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
     app.add_middleware(BoundedBodies, budget=gateway.bodies)
-    app.include_router(openai_api.routes(gateway))
+    for api in (openai_api, responses_api, anthropic_api, tokens_api):
+        app.include_router(api.routes(gateway))
     openai_api.install(app, gateway)
     return app
+
+
+def with_cors(app: ASGIApp, origins: Sequence[str] | None) -> ASGIApp:
+    """Around the whole app, so that a page can read an error too. The key travels in a header, so cookies stay off."""
+    if not origins:
+        return app
+    return CORSMiddleware(app, origins, ["GET", "POST"], allow_headers=["*"], expose_headers=["Retry-After"])
 
 
 class HttpServer(uvicorn.Server):
@@ -51,7 +64,7 @@ class HttpServer(uvicorn.Server):
     def __init__(self, gateway: Gateway, listener: socket.socket) -> None:
         settings = gateway.settings
         config = uvicorn.Config(
-            make_app(gateway),
+            with_cors(make_app(gateway), settings.cors_origins),
             lifespan="off",
             ws="none",
             log_config=None,

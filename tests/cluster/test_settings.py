@@ -133,3 +133,24 @@ def test_an_empty_variable_for_the_key_never_means_no_key(name, monkeypatch):
     with pytest.raises(StartupError, match=f"{name} is empty"):
         Settings.load({}).read_api_key()
     assert Settings.load({"api_key": "k"}).read_api_key() == "k"
+
+
+def test_origins_are_read_from_every_source_as_a_browser_writes_them(from_file, monkeypatch):
+    expected = ("https://app.example", "http://localhost:3000")
+    assert Settings.load({}).cors_origins is None
+    assert Settings.load({"cors_origins": ["https://App.example:443/", expected[1]]}).cors_origins == expected
+    assert from_file("cors_origins:\n  - https://app.example\n  - http://localhost:3000\n").cors_origins == expected
+    assert from_file("cors_origins: https://app.example").cors_origins == expected[:1]
+    monkeypatch.setenv("TANDEM_CORS_ORIGINS", ", ".join(expected))
+    assert Settings.load({}).cors_origins == expected
+
+
+@pytest.mark.parametrize("origin", ["app.example", "https://app.example/chat", "https://*.example", "null"])
+def test_an_origin_that_no_page_should_match_is_refused(origin):
+    with pytest.raises(StartupError, match=f"cors_origins: each must be .*{re.escape(origin)}"):
+        Settings.load({"cors_origins": [origin]})
+
+
+def test_any_origin_without_a_key_gets_a_warning():
+    assert "any web page" in Settings.load({"cors_origins": ["*"]}).warnings()[0]
+    assert Settings.load({"cors_origins": ["*"], "api_key": "k"}).warnings() == []

@@ -10,13 +10,27 @@ from typer.main import get_command
 
 import tandem
 from benchmarks.support.server import ROOT
+from tandem.cluster.api.anthropic.bodies import MessageBody
 from tandem.cluster.api.openai.bodies import HARMLESS, ChatBody, CompletionBody
+from tandem.cluster.api.openai.responses.bodies import ResponseBody
+from tandem.cluster.api.openai.tokens import TokenizeBody
 from tandem.cluster.cli import app
 from tandem.cluster.engine_class import _missing
 from tandem.workers.config import DEFAULT_MODEL
 from tests.servers import MODEL
 
-PAGES = ["../README", "getting-started", "openai", "chat", "python", "command-line", "engines"]
+PAGES = [
+    "../README",
+    "getting-started",
+    "openai",
+    "responses",
+    "anthropic",
+    "tokenize",
+    "chat",
+    "python",
+    "command-line",
+    "engines",
+]
 
 
 def page(name):
@@ -65,3 +79,11 @@ def test_the_mirror_engine_follows_the_protocol_and_resumes(tiny_model):
 def test_the_openai_page_names_every_parameter_that_is_no_field_of_a_request():
     known = {*ChatBody.model_fields, *CompletionBody.model_fields, *HARMLESS} - tandem.Request.model_fields.keys()
     assert [name for name in sorted(known) if f"`{name}`" not in page("openai")] == []
+
+
+@pytest.mark.parametrize(
+    ("name", "kind"), [("responses", ResponseBody), ("anthropic", MessageBody), ("tokenize", TokenizeBody)]
+)
+def test_an_apis_page_names_every_parameter_that_is_no_field_of_a_request(name, kind):
+    known = {*kind.model_fields, *kind.harmless, *kind.neutral} - tandem.Request.model_fields.keys()
+    assert [field for field in sorted(known) if f"`{field}`" not in page(name)] == []

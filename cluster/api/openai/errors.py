@@ -1,4 +1,4 @@
-"""Tandem's errors in OpenAI's shape, with its status codes."""
+"""Tandem's errors in OpenAI's shape."""
 
 import re
 from collections.abc import Mapping
@@ -6,65 +6,49 @@ from typing import Any
 
 from fastapi.responses import JSONResponse
 
-from tandem.cluster.gateway.body_budget import ReadTimeout
-from tandem.workers.errors import ContextLengthExceeded, InvalidRequest, RequestError
-
-
-class UnknownModel(InvalidRequest):
-    """The request names another model than the one that is served."""
-
-
-class Unsupported(InvalidRequest):
-    """The request has a parameter that could change the answer, and that Tandem lacks."""
-
-
-class TooLarge(InvalidRequest):
-    """The body is longer than any request may be."""
-
-
-class NotJson(InvalidRequest):
-    """The body is not declared to be JSON. Any web page may send such a request to a port on loopback."""
-
+from tandem.cluster.api.http.errors import HEADERS, UnknownModel, Unsupported, status_of
+from tandem.workers.errors import ContextLengthExceeded, RequestError, Unimplemented
 
 _CLIENT = "invalid_request_error"
-# Status, type and code. SDKs retry 429 and 5xx, so a field that the engine lacks is 400, not 501.
-_BY_CLASS: dict[type[RequestError], tuple[int, str, str]] = {
-    UnknownModel: (404, _CLIENT, "model_not_found"),
-    ReadTimeout: (408, _CLIENT, "request_timeout"),
-    ContextLengthExceeded: (400, _CLIENT, "context_length_exceeded"),
-    Unsupported: (400, _CLIENT, "unsupported_parameter"),
-    TooLarge: (413, _CLIENT, "request_too_large"),
-    NotJson: (415, _CLIENT, "unsupported_media_type"),
+_CODE_BY_CLASS: dict[type[RequestError], str] = {
+    UnknownModel: "model_not_found",
+    ContextLengthExceeded: "context_length_exceeded",
+    Unsupported: "unsupported_parameter",
+    Unimplemented: "unsupported_parameter",
 }
-_BY_CODE = {
-    "INVALID_ARGUMENT": (400, _CLIENT, "invalid_value"),
-    "UNIMPLEMENTED": (400, _CLIENT, "unsupported_parameter"),
-    "UNAUTHENTICATED": (401, _CLIENT, "invalid_api_key"),
-    "RESOURCE_EXHAUSTED": (429, "rate_limit_error", "rate_limit_exceeded"),
-    "INTERNAL": (500, "server_error", "internal_error"),
-    "UNAVAILABLE": (503, "server_error", "unavailable"),
-    "DEADLINE_EXCEEDED": (504, "server_error", "timeout"),
+_TYPE_AND_CODE = {
+    400: (_CLIENT, "invalid_value"),
+    401: (_CLIENT, "invalid_api_key"),
+    404: (_CLIENT, "not_found"),
+    408: (_CLIENT, "request_timeout"),
+    413: (_CLIENT, "request_too_large"),
+    415: (_CLIENT, "unsupported_media_type"),
+    429: ("rate_limit_error", "rate_limit_exceeded"),
+    500: ("server_error", "internal_error"),
+    503: ("server_error", "unavailable"),
+    504: ("server_error", "timeout"),
 }
-_HEADERS = {
-    408: {"Connection": "close"},
-    401: {"WWW-Authenticate": "Bearer"},
-    429: {"Retry-After": "1"},
-    503: {"Retry-After": "1"},
-}
-# Where OpenAI nests what `Request` does not.
+# Where chat completions nest what `Request` does not.
 _NESTED = re.compile(
     r"^(tools\.\d+|messages\.\d+\.tool_calls\.\d+)\.(name|description|parameters|arguments)(?:_json)?$"
 )
 
 
+def as_body(error: RequestError) -> dict[str, Any]:
+    status = status_of(error)
+    kind, code = _TYPE_AND_CODE[status]
+    param = error.field if status < 500 and error.field else None
+    return error_body(str(error), kind, _CODE_BY_CLASS.get(type(error), code), param)
+
+
 def describe(error: RequestError, names: Mapping[str, str] = {}) -> tuple[int, dict[str, Any]]:
-    """The status and the body. `names` says what the client called the fields of `Request`."""
-    status, kind, code = _BY_CLASS.get(type(error)) or _BY_CODE.get(error.code, _BY_CODE["INTERNAL"])
-    if status >= 500 or not error.field:
-        return status, error_body(str(error), kind, code)
-    head, dot, rest = _NESTED.sub(r"\1.function.\2", error.field).partition(".")
-    param = names.get(head, head) + dot + rest
-    return status, error_body(param + str(error).removeprefix(error.field), kind, code, param)
+    """The status and the body, for completions. `names` says what the client called the fields of `Request`."""
+    body = as_body(error)
+    if body["error"]["param"]:
+        head, dot, rest = _NESTED.sub(r"\1.function.\2", error.field).partition(".")
+        param = names.get(head, head) + dot + rest
+        body["error"] |= {"param": param, "message": param + str(error).removeprefix(error.field)}
+    return status_of(error), body
 
 
 def error_body(message: str, kind: str = _CLIENT, code: str | None = None, param: str | None = None) -> dict[str, Any]:
@@ -73,4 +57,4 @@ def error_body(message: str, kind: str = _CLIENT, code: str | None = None, param
 
 def error_response(error: RequestError, names: Mapping[str, str] = {}) -> JSONResponse:
     status, body = describe(error, names)
-    return JSONResponse(body, status, _HEADERS.get(status))
+    return JSONResponse(body, status, HEADERS.get(status))

@@ -4,6 +4,7 @@ import json
 import os
 import signal
 
+import anthropic
 import openai
 import pytest
 from typer.testing import CliRunner
@@ -17,6 +18,20 @@ from tests.workers.frontend.chat.templates import OPENS_THOUGHT
 
 FIELDS = {"tools": TOOLS, "tool_choice": "weather", "thinking_budget": 12, "seed": 3, "max_tokens": 300}
 FLAGS = ["--tool", json.dumps(TOOLS), "--tool-choice", "weather", "--thinking-budget", "12", "--seed", "3"]
+FUNCTIONS = [tool["function"] for tool in TOOLS]
+RESPONSE = {
+    "input": ASK,
+    "tools": [{"type": "function", **function} for function in FUNCTIONS],
+    "tool_choice": {"type": "function", "name": "weather"},
+}
+MESSAGE = {
+    "messages": ASK,
+    "tools": [{"name": f["name"], "description": f["description"], "input_schema": f["parameters"]} for f in FUNCTIONS],
+    "tool_choice": {"type": "tool", "name": "weather"},
+    "thinking": {"type": "enabled", "budget_tokens": 12},
+    "max_tokens": 300,
+}
+OWN = {"seed": 3, "return_token_ids": True}
 
 
 @pytest.fixture(scope="module")
@@ -59,7 +74,8 @@ def test_http_gives_it_whole_and_streamed(server, model, truth):
     api = openai.OpenAI(base_url=f"{server.http}/v1", api_key="none", max_retries=0)
     named = {"type": "function", "function": {"name": "weather"}}
     asked = {"model": model, "messages": ASK, "tools": TOOLS, "tool_choice": named, "seed": 3}
-    reply = api.chat.completions.create(**asked, extra_body={"thinking_budget": 12})
+    reply = api.chat.completions.create(**asked, extra_body={"thinking_budget": 12, "return_token_ids": True})
+    assert reply.choices[0].token_ids == truth.token_ids
     message, [call] = reply.choices[0].message, truth.tool_calls
     assert (message.reasoning_content, message.content) == (truth.reasoning_content, None)
     assert (message.tool_calls[0].id, message.tool_calls[0].function.arguments) == (call.id, call.arguments)
@@ -68,6 +84,46 @@ def test_http_gives_it_whole_and_streamed(server, model, truth):
     deltas = [chunk.choices[0].delta for chunk in chunks]
     assert "".join(getattr(delta, "reasoning_content", "") for delta in deltas) == truth.reasoning_content
     assert "".join(part.function.arguments for delta in deltas for part in delta.tool_calls or ()) == call.arguments
+
+
+def tokens_with_the_answer(server, truth):
+    result = {"role": "tool", "tool_call_id": truth.tool_calls[0].id, "content": "21"}
+    with tandem.Client(server.grpc) as client:
+        return len(client.tokenize([*ASK, truth.message, result], tools=TOOLS))
+
+
+def test_responses_give_it_whole_and_streamed_and_take_it_back(server, model, truth):
+    api = openai.OpenAI(base_url=f"{server.http}/v1", api_key="none", max_retries=0)
+    asked = {"include": ["reasoning.encrypted_content"], "extra_body": OWN | {"thinking_budget": 12}}
+    with api.responses.stream(model=model, **RESPONSE, **asked) as stream:
+        streamed = stream.get_final_response()
+    [call] = truth.tool_calls
+    for response in (streamed, api.responses.create(model=model, **RESPONSE, **asked)):
+        thought, made = response.output
+        assert (response.token_ids, thought.content[0].text) == (truth.token_ids, truth.reasoning_content)
+        assert (made.call_id, made.arguments) == (call.id, call.arguments)
+        assert response.usage.output_tokens_details.reasoning_tokens == 12
+    result = {"type": "function_call_output", "call_id": call.id, "output": "21"}
+    for kept in (thought, thought.model_copy(update={"content": None})):
+        count = api.responses.input_tokens.count(**RESPONSE | {"input": [*ASK, kept, made, result]})
+        assert count.input_tokens == tokens_with_the_answer(server, truth)
+
+
+@pytest.mark.parametrize("display", ["summarized", "omitted"])
+def test_messages_give_it_whole_and_streamed_and_take_it_back(server, model, truth, display):
+    api = anthropic.Anthropic(base_url=server.http, api_key="none", max_retries=0)
+    asked = MESSAGE | {"model": model, "thinking": MESSAGE["thinking"] | {"display": display}}
+    message, [call] = api.messages.create(**asked, extra_body=OWN), truth.tool_calls
+    thought, made = message.content
+    assert (message.token_ids, message.stop_reason) == (truth.token_ids, "tool_use")
+    assert thought.thinking == ("" if display == "omitted" else truth.reasoning_content)
+    assert (made.id, made.input) == (call.id, json.loads(call.arguments))
+    with api.messages.stream(**asked, extra_body=OWN) as stream:
+        assert [block.to_dict() for block in stream.get_final_message().content] == [thought.to_dict(), made.to_dict()]
+    result = {"role": "user", "content": [{"type": "tool_result", "tool_use_id": call.id, "content": "21"}]}
+    messages = [*ASK, {"role": "assistant", "content": message.content}, result]
+    count = api.messages.count_tokens(model=model, messages=messages, tools=MESSAGE["tools"])
+    assert count.input_tokens == tokens_with_the_answer(server, truth)
 
 
 def test_the_commands_give_it(server, truth, tmp_path):
