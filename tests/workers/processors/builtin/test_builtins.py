@@ -44,6 +44,15 @@ def test_frequency_and_presence_count_the_output_and_not_the_prompt():
     assert row.tolist() == [0] * 7 + [-3.5, -2.5] + [0] * 3
 
 
+def test_with_a_window_the_penalties_see_only_the_last_tokens_of_prompt_and_output():
+    def row(name, penalty):
+        chain = chain_of(processors=[named(name, penalty=penalty, window=4)])
+        return processed(chain, [2, 3], [0, 1, 2], torch.ones(5)).tolist()
+
+    assert row("repetition_penalty", 2) == row("presence_penalty", 0.5) == [1, 0.5, 0.5, 0.5, 1]
+    assert row("frequency_penalty", 0.5) == [1, 0.5, 0, 0.5, 1]
+
+
 def test_the_bias_comes_before_the_penalties():
     row = processed(chain_of(logit_bias={3: 8}, repetition_penalty=2, frequency_penalty=1), [3], [5], torch.zeros(6))
     assert row[3] == 8 / 2 - 1
