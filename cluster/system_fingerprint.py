@@ -1,7 +1,6 @@
 """`system_fingerprint`: a digest of all that decides a seeded answer, besides its request."""
 
 import hashlib
-from functools import lru_cache
 from typing import TYPE_CHECKING
 
 import tandem
@@ -10,7 +9,6 @@ if TYPE_CHECKING:
     from tandem.workers.frontend.chat.chat import Chat
 
 
-@lru_cache(maxsize=64)
 def system_fingerprint(chat: "Chat", arithmetic: str) -> str:
     """`arithmetic` is the engine's part, from `EngineStats`."""
     facts = tandem.__version__, arithmetic, chat.template.source, chat.format

@@ -55,7 +55,8 @@ class Endpoint:
 
     def _translate(self, error: grpc.RpcError) -> errors.RequestError:
         code, details = error.code().name, error.details() or ""
-        metadata = {key: value for key, value in error.trailing_metadata() or () if key.startswith("tandem-")}
+        pairs: Any = error.trailing_metadata() or ()
+        metadata = {key: value for key, value in pairs if key.startswith("tandem-")}
         if code == "UNAVAILABLE" and any(sign in details for sign in _NOT_REACHED):
             if re.search("ssl|tls|handshake|socket closed|connection reset", details, re.IGNORECASE):
                 cause = details.rpartition("last error: ")[2]

@@ -13,7 +13,7 @@ import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict
-from functools import partial
+from functools import lru_cache, partial
 from typing import TYPE_CHECKING, TypeVar
 
 import tandem
@@ -56,6 +56,7 @@ class Gateway:
         key = settings.read_api_key()
         self._key_digest = key and hashlib.sha256(key.encode()).digest()
         self._parts: tuple[Preprocessor, EngineCapabilities, RouterLink] | None = None
+        self._fingerprint = lru_cache(64)(lambda arithmetic: system_fingerprint(self.preprocessor.chat, arithmetic))
         self._draining = False
         self._refusing = False
         self._streams: set[Stream] = set()
@@ -117,7 +118,7 @@ class Gateway:
                 arrived=arrived,
                 parked=self._parked,
                 parsers=preprocessor.parsers(job),
-                fingerprint=partial(system_fingerprint, preprocessor.chat),
+                fingerprint=self._fingerprint,
             )
             self._streams.add(stream)
             try:

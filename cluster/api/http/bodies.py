@@ -105,6 +105,10 @@ class Body(Part):
         names |= found
         return None if fields is None else parse_request(fields)
 
+    def requests(self, names: Names) -> list[Request]:
+        """For a body that may have several."""
+        return [request] if (request := self.request(names)) else []
+
     def request_fields(self, names: Names) -> Json | None:
         """As `parse_request` takes them."""
         return None

@@ -40,14 +40,14 @@ class Exchange(Generic[B]):
         self.names: Names = {}
         self._gateway, self._closing = gateway, closing
         self._arrival = closing.enter_context(ExitStack())
-        self._request: Request | None = None
+        self._requests: list[Request] = []
         self._is_large = False
 
     async def read(self, kind: type[B], data: bytes) -> None:
         def parse() -> None:
             self.body = kind.read(data)
             check_model(self._gateway, self.body.model)
-            self._request = self.body.request(self.names)
+            self._requests = self.body.requests(self.names)
 
         self._arrival.enter_context(self._gateway.arrival())
         self._is_large = len(data) > SMALL_BODY_BYTES
@@ -60,18 +60,26 @@ class Exchange(Generic[B]):
     async def tokenize(self) -> tuple[int, ...]:
         self._arrival.close()  # the gateway counts it from here
         with self._gateway.counting_refusals():
-            return await self._gateway.tokenize(self._request) if self._request else ()
+            return await self._gateway.tokenize(self._requests[0]) if self._requests else ()
+
+    async def open(self) -> list[Stream]:
+        """One for each of the body's requests. They are closed when the exchange ends."""
+        with self._arrival:
+            keep = self._closing.enter_context
+            return [keep(await self._gateway.open(request, has_arrived=True)) for request in self._requests]
+
+    def event_stream(self, events: AsyncIterator[str]) -> Response:
+        """The streams stay open until this response ends."""
+        return EventStream(events, self._closing.pop_all().close)
 
     async def answer(self, make_reply: Callable[[B, Stream, Gateway], BlockReply], *, streamed: bool) -> Response:
-        assert self._request
-        with self._arrival:
-            stream = self._closing.enter_context(await self._gateway.open(self._request, has_arrived=True))
+        [stream] = await self.open()
         reply = make_reply(self.body, stream, self._gateway)
         if not streamed:
             content = await asyncio.to_thread(reply.whole, await read_whole(stream, stream))
             return Response(content, media_type="application/json")
         first = await anext(stream)  # until the first token, an error can still have its own status
-        return EventStream(self._events(reply, first, stream), self._closing.pop_all().close)
+        return self.event_stream(self._events(reply, first, stream))
 
     async def _events(self, reply: BlockReply, first: Answer, stream: Stream) -> AsyncIterator[str]:
         def encode(events: Any, large: bool) -> str:

@@ -1,54 +1,53 @@
 """The bodies of OpenAI's requests, with Tandem's own fields beside OpenAI's. `Request` checks the ranges."""
 
+import uuid
+from abc import abstractmethod
+from collections.abc import Iterator, Mapping
+from functools import cached_property
 from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar, get_origin
 
-from pydantic import (
-    AliasChoices,
-    BaseModel,
-    BeforeValidator,
-    ConfigDict,
-    Field,
-    ValidationError,
-    create_model,
-    model_validator,
-)
+from pydantic import AliasChoices, BeforeValidator, Field, PrivateAttr, create_model, model_validator
 from pydantic.fields import FieldInfo
 
-from tandem.cluster.api.openai.errors import Unsupported
-from tandem.cluster.request_builder import joined_text
+from tandem.cluster.api.http import bodies as http
+from tandem.cluster.api.http.bodies import Echoed, Json, Names, Part
+from tandem.cluster.api.openai import dialects
+from tandem.cluster.api.openai.dialects import Alias, ChatDialects, Dialects
+from tandem.cluster.request_builder import build_request, joined_text, parse_request
 from tandem.workers import limits
-from tandem.workers.errors import InvalidRequest, explain, invalid, quote
+from tandem.workers.errors import InvalidRequest
 from tandem.workers.fields import plain_type
-from tandem.workers.request import FEW_BIASES, INPUTS, TEMPLATE_FIELDS, TOOL_FIELDS, Request, ToolName, check_size
+from tandem.workers.request import (
+    CONSTRAINTS,
+    FEW_BIASES,
+    INPUTS,
+    TEMPLATE_FIELDS,
+    TOOL_FIELDS,
+    Request,
+    ToolName,
+    check_size,
+)
 
 # They concern billing, storage or the provider's caches, so they cannot change an answer.
 HARMLESS = frozenset(
     {"user", "metadata", "store", "service_tier", "safety_identifier", "prompt_cache_key", "prompt_cache_retention"}
 )
 # Not supported, except with the value that asks for nothing.
-NEUTRAL = {"best_of": 1, "reasoning_effort": "none", "suffix": "", "modalities": ["text"], "verbosity": "medium"}
+NEUTRAL = {
+    "best_of": (1,),
+    "reasoning_effort": ("none",),
+    "suffix": ("",),
+    "modalities": (["text"],),
+    "verbosity": ("medium",),
+}
+
+_OFF = {"frequency_penalty": 0, "presence_penalty": 0, "skip_special_tokens": True, "grammar": ""}
 
 Item = TypeVar("Item")
 Many = Annotated[list[Item], Field(fail_fast=True)]
 
 
-class _Part(BaseModel):
-    model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
-
-    @model_validator(mode="before")
-    @classmethod
-    def _null_is_unset(cls, fields: Any) -> Any:
-        check_size(fields, limits.MAX_FIELDS, "fields")
-        return {key: value for key, value in fields.items() if value is not None} if type(fields) is dict else fields
-
-
-class _Echoed(_Part):
-    """Clients send an earlier answer back with whatever their SDK added to it."""
-
-    model_config = ConfigDict(extra="ignore")
-
-
-class TextPart(_Echoed):
+class TextPart(Echoed):
     type: Literal["text"]
     text: str
 
@@ -63,18 +62,18 @@ def _join_parts(content: Any) -> Any:
 Text = Annotated[str, BeforeValidator(_join_parts, json_schema_input_type=str | list[TextPart])]
 
 
-class CalledFunction(_Echoed):
+class CalledFunction(Echoed):
     name: ToolName
     arguments: str
 
 
-class ToolCall(_Echoed):
+class ToolCall(Echoed):
     id: str = ""
     type: Literal["function"] = "function"
     function: CalledFunction
 
 
-class ChatMessage(_Echoed):
+class ChatMessage(Echoed):
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: Text = ""
     name: str = ""
@@ -85,19 +84,19 @@ class ChatMessage(_Echoed):
     function_call: None = None
 
 
-class Function(_Part):
+class Function(Part):
     name: ToolName
     description: str = ""
     parameters: dict[str, Any] = {}
     strict: bool = Field(default=False, description="Refuse the request if a part of the schema cannot be enforced.")
 
 
-class Tool(_Part):
+class Tool(Part):
     type: Literal["function"]
     function: Function
 
 
-class AllowedTools(_Part):
+class AllowedTools(Part):
     mode: Literal["auto", "required"]
     tools: Many[Tool] = Field(min_length=1, max_length=limits.MAX_TOOLS)
 
@@ -113,41 +112,50 @@ def _as_allowed_tools(choice: Any) -> Any:
     raise ValueError("must be 'auto', 'required', 'none' or {'type': 'function', 'function': {'name': ...}}")
 
 
-class ToolChoice(_Part):
+class ToolChoice(Part):
     mode: Literal["auto", "required", "none", "one"] = "auto"
     tools: Many[Tool] = Field(default=[], max_length=limits.MAX_TOOLS)
 
 
-class _AllowedToolsChoice(_Part):
+class _AllowedToolsChoice(Part):
     type: Literal["allowed_tools"]
     allowed_tools: AllowedTools
 
 
-class NamedSchema(_Part):
+class NamedSchema(Part):
     name: str = ""
     description: str = ""
     definition: dict[str, Any] = Field(alias="schema")
     strict: bool = Field(default=True, description="The answer fits the schema either way.")
 
 
-class ResponseFormat(_Part):
+class ResponseFormat(Part):
     type: Literal["text", "json_object", "json_schema"] = "text"
     json_schema: NamedSchema | None = None
+    bare: Json | None = Field(default=None, alias="schema", description="llama.cpp's form; `json_schema` comes first.")
 
     @model_validator(mode="after")
     def _check_schema(self) -> Self:
-        if (self.type == "json_schema") != (self.json_schema is not None):
+        if self.type == "text" and self.bare is not None:
+            raise ValueError("schema goes with the type 'json_object' or 'json_schema'")
+        if (self.json_schema is None and self.bare is None) if self.type == "json_schema" else self.json_schema:
             raise ValueError("json_schema goes with the type 'json_schema', and only with it")
         return self
 
+    @property
+    def definition(self) -> Json:
+        if self.json_schema:
+            return self.json_schema.definition
+        return {"type": "object"} if self.bare is None else self.bare
 
-class StreamOptions(_Part):
+
+class StreamOptions(Part):
     include_usage: bool = False
     continuous_usage_stats: bool = Field(default=False, description="The counts so far, in every chunk.")
     include_obfuscation: Literal[False] = False
 
 
-class Prediction(_Part):
+class Prediction(Part):
     type: Literal["content"] = "content"
     content: Text
 
@@ -156,7 +164,7 @@ def _or_bare(field: str) -> BeforeValidator:
     return BeforeValidator(lambda value: {field: value} if isinstance(value, str) else value)
 
 
-class NamedProcessor(_Part):
+class NamedProcessor(Part):
     name: str
     params: dict[str, Any] = {}
 
@@ -184,66 +192,87 @@ _shared: dict[str, Any] = {
     name: _body_field(each) for name, each in Request.model_fields.items() if name not in _NOT_SHARED
 }
 _of_chat: dict[str, Any] = {name: _body_field(Request.model_fields[name]) for name in _CHAT_FIELDS}
-_ChatFields: Any = create_model("_ChatFields", __base__=_Part, **_of_chat)
-_RequestFields: Any = create_model("_RequestFields", __base__=_Part, **_shared)
+_ChatFields: Any = create_model("_ChatFields", __base__=Part, **_of_chat)
+_RequestFields: Any = create_model("_RequestFields", __base__=http.Body, **_shared)
 
 
-class Body(_RequestFields, _Part):
+class Body(_RequestFields, Dialects, http.Body):
     """What chat and plain completions share: every field of `Request`, and here those that differ or are added."""
 
+    harmless = HARMLESS | dialects.HARMLESS
+    neutral = NEUTRAL | dialects.NEUTRAL
+    hints = dict.fromkeys(("functions", "function_call"), "use tools and tool_choice") | dialects.HINTS
     renamed: ClassVar[frozenset[str]] = frozenset({"prompt", "messages", "logprobs", "prediction", *TOOL_FIELDS})
+    id_prefix: ClassVar[str]
 
-    model: str | None = None
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     response_format: ResponseFormat = ResponseFormat()
-    return_token_ids: bool = Field(default=False, description="Add `token_ids` to each choice.")
+    return_token_ids: bool = Field(default=False, description="Add `token_ids` and `prompt_token_ids` to the reply.")
+    echo: bool = False
 
     stop: Annotated[Many[str], BeforeValidator(_listed, json_schema_input_type=str | list[str])] = []
     n: int = Field(default=1, ge=1, le=limits.MAX_CHOICES)
-    logit_bias: Annotated[dict[int, float], FEW_BIASES] = {}
+    prompt_logprobs: int | None = Field(default=None, ge=0, le=limits.MAX_LOGPROBS)
+    logit_bias: Annotated[dict[int, float], BeforeValidator(dialects.bias_pairs), FEW_BIASES] = {}
     prediction: Annotated[Prediction, _or_bare("content")] | None = None
     json_schema: dict[str, Any] | str | None = None
     processors: Annotated[Many[Annotated[NamedProcessor, _or_bare("name")]], BeforeValidator(_list_of_processors)] = []
 
-    @classmethod
-    def read(cls, data: bytes) -> Self:
-        try:
-            return cls.model_validate_json(data)
-        except ValidationError as error:
-            fault = error.errors()[0]
-            if fault["loc"] or fault["type"] == "value_error":
-                raise invalid(error) from None
-            raise InvalidRequest(f"the body must be a JSON object: {explain(error)}") from None
+    _names: Names = PrivateAttr({})  # of the fields that the client gave under another server's name
 
-    @model_validator(mode="before")
-    @classmethod
-    def _refuse_the_unsupported(cls, fields: Any) -> Any:
-        if type(fields) is not dict:
-            return fields
-        for name, value in fields.items():
-            if not (name in cls.model_fields or name in HARMLESS or value is None or value == NEUTRAL.get(name)):
-                hint = "; use tools and tool_choice" if name in ("functions", "function_call") else ""
-                shown = name if name.isidentifier() and len(name) < 80 else quote(name)
-                raise Unsupported(f"this parameter is not supported{hint} (got {quote(value)})", shown)
-        return {name: value for name, value in fields.items() if name in cls.model_fields}
+    @cached_property
+    def reply_id(self) -> str:
+        return self.request_id or f"{self.id_prefix}-{uuid.uuid4().hex}"
 
-    def request_fields(self) -> dict[str, Any]:
-        """The fields of `Request`, but for its input, as `parse_request` takes them."""
+    @model_validator(mode="after")
+    def _resolve_aliases(self) -> Self:
+        for theirs, ours, value in self.aliases():
+            if value is None or (ours in self.model_fields_set and (theirs, value) == ("n_predict", -1)):
+                continue
+            if ours in self.model_fields_set and getattr(self, ours) not in (value, ""):
+                raise InvalidRequest(f"differs from {self._names.get(ours, ours)}, which means the same", theirs)
+            setattr(self, ours, value)
+            self._names[ours] = theirs
+        return self
+
+    def requests(self, names: Names, defaults: Mapping[str, Any] = {}) -> list[Request]:
+        """One for each prompt. `defaults` are fields of `Request`, for those that the body leaves out."""
+        found: Names = {}
+        fields = self.request_fields(found) | {"request_id": self.reply_id}
+        fields |= {name: value for name, value in defaults.items() if name not in (*self.model_fields_set, *found)}
+        names |= found | {"prompt_token_ids": "prompt"}
+        return self._build(fields, names)
+
+    def known_echo(self, request: Request) -> str | None:
+        """The text that goes before the answer to one of its requests, or None if that is its tokens, decoded."""
+        return ""
+
+    def request_fields(self, names: Names | None = None) -> Json:
+        """The fields of `Request`, but for a prompt, as `parse_request` takes them."""
+        names = {} if names is None else names
+        names |= self._names
         fields = self.model_dump(include=set(self.model_fields_set & Request.model_fields.keys() - self.renamed))
         fields["prediction"] = self.prediction and self.prediction.content
-        if self.response_format.type != "text":
-            if clash := next((name for name in ("json_schema", "regex", "grammar") if name in fields), None):
-                raise InvalidRequest("cannot be combined with response_format", clash)
-            named = self.response_format.json_schema
-            fields["json_schema"] = named.definition if named else {"type": "object"}
         # Many clients send these by default, and an engine that does not honour the field can still obey them.
-        for name in ("frequency_penalty", "presence_penalty"):
-            fields[name] = fields.get(name) or None
+        for name, off in _OFF.items():
+            fields[name] = None if fields.get(name) == off else fields.get(name)
+        if self.top_k == -1:
+            fields["top_k"] = 0
+        if self.response_format.type != "text":
+            if clash := next((name for name in CONSTRAINTS if fields.get(name) not in (None, [])), None):
+                raise InvalidRequest("cannot be combined with response_format", names.get(clash, clash))
+            fields["json_schema"], names["json_schema"] = self.response_format.definition, "response_format"
+        self.add_processors(fields, names)
         return fields
 
+    @abstractmethod
+    def _build(self, fields: Json, names: Names) -> list[Request]: ...
 
-class ChatBody(Body, _ChatFields):
+
+class ChatBody(Body, _ChatFields, ChatDialects):
+    id_prefix = "chatcmpl"
+
     chat_template_kwargs: dict[str, Any] | None = None
     messages: Many[ChatMessage] = Field(min_length=1, max_length=limits.MAX_MESSAGES)
     max_completion_tokens: int | None = None
@@ -258,14 +287,32 @@ class ChatBody(Body, _ChatFields):
     ] = Field(default_factory=ToolChoice)
     parallel_tool_calls: bool = True
 
-    def request_fields(self) -> dict[str, Any]:
+    def aliases(self) -> Iterator[Alias]:
+        yield from (*super().aliases(), *self.chat_aliases())
+        yield "n_probs", "logprobs", bool(self.n_probs) or None
+        yield "n_probs", "top_logprobs", self.n_probs or None
+
+    def request_fields(self, names: Names | None = None) -> Json:
+        names = {} if names is None else names
         if self.top_logprobs and not self.logprobs:
             raise InvalidRequest("needs logprobs to be true", "top_logprobs")
-        sizes = {self.max_tokens, self.max_completion_tokens} - {None}
+        sizes = {self.max_tokens, self.max_completion_tokens} - {None, -1}
         if len(sizes) > 1:
             raise InvalidRequest("differs from max_tokens, which is its older name; set one", "max_completion_tokens")
-        own = {"max_tokens": next(iter(sizes), None), "logprobs": self.top_logprobs if self.logprobs else None}
-        return super().request_fields() | own | {"messages": list(map(_message, self.messages))} | self._tool_fields()
+        fields = super().request_fields(names) | {"messages": list(map(_message, self.messages))} | self._tool_fields()
+        fields |= {"max_tokens": next(iter(sizes), None), "logprobs": self.top_logprobs if self.logprobs else None}
+        if self.documents:
+            fields["chat_template_kwargs"] = {"documents": self.documents, **(self.chat_template_kwargs or {})}
+        if self.max_completion_tokens is not None:
+            names["max_tokens"] = "max_completion_tokens"
+        if "tool_choice" in self.model_fields_set:
+            names["allowed_tools"] = "tool_choice"
+        return fields
+
+    def _build(self, fields: Json, names: Names) -> list[Request]:
+        if self.tools and not fields["grammar"]:
+            names["grammar"] = "tools"
+        return [parse_request(fields)]
 
     def _tool_fields(self) -> dict[str, Any]:
         mode = self.tool_choice.mode
@@ -288,20 +335,35 @@ def _list_of_prompts(prompt: Any) -> Any:
 
 
 class CompletionBody(Body):
+    id_prefix = "cmpl"
+
     prompt: Annotated[
         Many[str | Many[int]],
         Field(min_length=1, max_length=limits.MAX_CHOICES),
         BeforeValidator(_list_of_prompts, json_schema_input_type=str | list[int] | list[str] | list[list[int]]),
     ]
     max_tokens: int = 16
-    echo: bool = False
 
-    def request_fields(self) -> dict[str, Any]:
-        if self.echo and self.logprobs is not None:
-            raise InvalidRequest("cannot be combined with logprobs, which Tandem does not give for a prompt", "echo")
+    def aliases(self) -> Iterator[Alias]:
+        yield from super().aliases()
+        yield "n_probs", "logprobs", self.n_probs or None
+
+    def known_echo(self, request: Request) -> str | None:
+        return "" if not self.echo else None if request.truncate_prompt_tokens else request.prompt
+
+    def request_fields(self, names: Names | None = None) -> Json:
+        names = {} if names is None else names
         if len(self.prompt) > 1 and len(self.prompt) * self.n > limits.MAX_CHOICES:
             raise InvalidRequest(
                 f"times the number of prompts must be at most {limits.MAX_CHOICES} (got {len(self.prompt) * self.n})",
                 "n",
             )
-        return super().request_fields() | {"max_tokens": self.max_tokens, "logprobs": self.logprobs}
+        fields = super().request_fields(names)
+        fields |= {"max_tokens": None if self.max_tokens == -1 else self.max_tokens, "logprobs": self.logprobs}
+        if self.echo and (self.logprobs is not None or self.max_tokens == 0):
+            fields["prompt_logprobs"] = max(self.logprobs or 0, self.prompt_logprobs or 0)
+            names |= {"prompt_logprobs": "echo"} if self.prompt_logprobs is None else {}
+        return fields
+
+    def _build(self, fields: Json, names: Names) -> list[Request]:
+        return [build_request(prompt, fields) for prompt in self.prompt]

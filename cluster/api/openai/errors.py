@@ -1,7 +1,6 @@
 """Tandem's errors in OpenAI's shape."""
 
 import re
-from collections.abc import Mapping
 from typing import Any
 
 from fastapi.responses import JSONResponse
@@ -41,12 +40,11 @@ def as_body(error: RequestError) -> dict[str, Any]:
     return error_body(str(error), kind, _CODE_BY_CLASS.get(type(error), code), param)
 
 
-def describe(error: RequestError, names: Mapping[str, str] = {}) -> tuple[int, dict[str, Any]]:
-    """The status and the body, for completions. `names` says what the client called the fields of `Request`."""
+def describe(error: RequestError) -> tuple[int, dict[str, Any]]:
+    """The status and the body, for completions."""
     body = as_body(error)
     if body["error"]["param"]:
-        head, dot, rest = _NESTED.sub(r"\1.function.\2", error.field).partition(".")
-        param = names.get(head, head) + dot + rest
+        param = _NESTED.sub(r"\1.function.\2", error.field)
         body["error"] |= {"param": param, "message": param + str(error).removeprefix(error.field)}
     return status_of(error), body
 
@@ -55,6 +53,6 @@ def error_body(message: str, kind: str = _CLIENT, code: str | None = None, param
     return {"error": {"message": message, "type": kind, "param": param, "code": code}}
 
 
-def error_response(error: RequestError, names: Mapping[str, str] = {}) -> JSONResponse:
-    status, body = describe(error, names)
+def error_response(error: RequestError) -> JSONResponse:
+    status, body = describe(error)
     return JSONResponse(body, status, HEADERS.get(status))

@@ -3,51 +3,50 @@
 import asyncio
 import time
 from collections.abc import AsyncIterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
-from dataclasses import astuple, replace
 from typing import Any
 
 import fastapi
 from fastapi.responses import JSONResponse, Response
 from fastapi.security import HTTPBearer
 from starlette.exceptions import HTTPException
-from starlette.requests import ClientDisconnect
 
-from tandem.cluster.answer import LARGE_ANSWER, Answer, Usage
+from tandem.cluster.answer import Answer, Usage
+from tandem.cluster.api.http.errors import renamed
+from tandem.cluster.api.http.exchange import Api, Exchange, check_model
+from tandem.cluster.api.http.transport import event, large_json
 from tandem.cluster.api.openai.bodies import Body, ChatBody, CompletionBody
-from tandem.cluster.api.openai.errors import UnknownModel, describe, error_body, error_response
-from tandem.cluster.api.openai.replies import ChatReply, CompletionReply, Reply
-from tandem.cluster.api.openai.transport import EventStream, event, large_json, read_body, while_connected
-from tandem.cluster.gateway.body_budget import SMALL_BODY_BYTES
+from tandem.cluster.api.openai.errors import describe, error_body, error_response
+from tandem.cluster.api.openai.replies import Prompt, Reply, renumbered, reply_to
+from tandem.cluster.api.openai.tokens import decode
 from tandem.cluster.gateway.gateway import Gateway
 from tandem.cluster.gateway.stream import Stream, read_whole
-from tandem.cluster.request_builder import build_request, parse_request
 from tandem.workers.errors import RequestError, quote
-from tandem.workers.request import Request
 
-_LARGE_BODIES = ThreadPoolExecutor(1, "large-bodies")  # one at a time, which bounds the memory that parsing takes
 _declare_key = HTTPBearer(auto_error=False)  # for the OpenAPI document; the gateway does the checking
 
 
 def routes(gateway: Gateway) -> fastapi.APIRouter:
     router, started = fastapi.APIRouter(), int(time.time())
+    api = Api(gateway, router, "OpenAI", lambda error: describe(error)[1])
     keyed: dict[str, Any] = {"dependencies": [fastapi.Depends(_declare_key)], "tags": ["OpenAI"]}
 
     def describe_model(http: fastapi.Request, name: str | None = None) -> dict[str, Any]:
         gateway.authorize(http.headers.get("authorization"))
-        _check_model(gateway, name)
+        check_model(gateway, name)
         about = {"id": gateway.model, "object": "model", "created": started, "owned_by": "tandem"}
         return {**about, "max_model_len": gateway.preprocessor.max_context}
 
-    @router.post("/v1/chat/completions", openapi_extra=_documented(ChatBody, gateway.model), **keyed)
-    async def create_chat_completion(http: fastapi.Request) -> Response:
-        return await _complete(gateway, http, ChatBody)
+    async def create_chat_completion(exchange: Exchange[ChatBody]) -> Response:
+        return await _complete(gateway, exchange)
 
-    @router.post("/v1/completions", openapi_extra=_documented(CompletionBody, gateway.model), **keyed)
-    async def create_completion(http: fastapi.Request) -> Response:
-        return await _complete(gateway, http, CompletionBody)
+    for path in ("/v1/chat/completions", "/chat/completions"):  # llama.cpp's clients may leave /v1 out
+        api.post(path, ChatBody)(create_chat_completion)
 
+    @api.post("/v1/completions", CompletionBody)
+    async def create_completion(exchange: Exchange[CompletionBody]) -> Response:
+        return await _complete(gateway, exchange)
+
+    @router.get("/models", **keyed)
     @router.get("/v1/models", **keyed)
     async def list_models(http: fastapi.Request) -> Response:
         return JSONResponse({"object": "list", "data": [describe_model(http)]})
@@ -85,107 +84,51 @@ def install(app: fastapi.FastAPI, gateway: Gateway) -> None:
     app.exception_handler(HTTPException)(unrouted)
 
 
-def _documented(kind: type[Body], model: str) -> dict[str, Any]:
-    """The routes read their own bodies, after the key and off the event loop, so FastAPI must be told of them."""
-    schema = kind.model_json_schema()
-    definitions = schema.pop("$defs")
-    schema["properties"]["model"] = {"type": "string", "enum": [model]}
-
-    def inlined(node: Any) -> Any:
-        if isinstance(node, list):
-            return list(map(inlined, node))
-        if not isinstance(node, dict):
-            return node
-        named = definitions[node["$ref"].rpartition("/")[2]] if "$ref" in node else {}
-        return {key: inlined(value) for key, value in (named | node).items() if key != "$ref"}
-
-    return {"requestBody": {"required": True, "content": {"application/json": {"schema": inlined(schema)}}}}
-
-
-def _check_model(gateway: Gateway, name: str | None) -> None:
-    if name is not None and name != gateway.model:
-        raise UnknownModel(f"this server has only {gateway.model!r} (got {quote(name)})", "model")
-
-
-async def _complete(gateway: Gateway, http: fastapi.Request, kind: type[Body]) -> Response:
-    names: dict[str, str] = {}
-
-    async def work(data: bytes, closing: ExitStack) -> Response:
-        with ExitStack() as arrival:
-            with gateway.counting_refusals():
-                arrival.enter_context(gateway.arrival())
-                large = _LARGE_BODIES if len(data) > SMALL_BODY_BYTES else None
-                body = await asyncio.get_running_loop().run_in_executor(large, kind.read, data)
-                names.update(_client_names(body))
-                _check_model(gateway, body.model)
-                reply, requests = await asyncio.to_thread(_prepare, gateway, body)
-            streams = [closing.enter_context(await gateway.open(each, has_arrived=True)) for each in requests]
-        return await _respond(body, reply, streams, closing)
-
+async def _complete(gateway: Gateway, exchange: Exchange[Any]) -> Response:
+    body, streams = exchange.body, await exchange.open()
+    reply = reply_to(body, gateway.model, gateway.preprocessor.model_info.end_token_ids)
     try:
-        gateway.authorize(http.headers.get("authorization"))
-        with gateway.counting_refusals():
-            data = await read_body(http)
-        with ExitStack() as closing:
-            return await while_connected(http.receive, work(data, closing))
+        prompts = (_prompt(gateway, body, stream) for stream in streams)
+        reply.begin(await asyncio.to_thread(list, prompts) if body.echo else list(prompts))
     except RequestError as error:
-        return error_response(error, names)
-    except ClientDisconnect:
-        return Response(status_code=499)
-
-
-def _prepare(gateway: Gateway, body: Body) -> tuple[Reply, list[Request]]:
-    model_info = gateway.preprocessor.model_info
-    if isinstance(body, ChatBody):
-        reply: Reply = ChatReply(body, gateway.model, model_info.end_token_ids)
-        return reply, [parse_request(body.request_fields() | {"request_id": reply.id})]
-    assert isinstance(body, CompletionBody)
-    fields = body.request_fields()
-    echoes: list[str] = []
-    reply = CompletionReply(body, gateway.model, model_info.end_token_ids, echoes)
-    requests = [build_request(prompt, fields | {"request_id": reply.id}) for prompt in body.prompt]
-    if body.echo:
-        echoes += (each.prompt or model_info.tokenizer.decode(each.prompt_token_ids) for each in requests)
-    return reply, requests
-
-
-def _client_names(body: Body) -> dict[str, str]:
-    """What this client called those fields of `Request` that it gave in another form."""
-    names = {"prompt_token_ids": "prompt"}
-    if body.response_format.type != "text":
-        names["json_schema"] = "response_format"
-    if isinstance(body, ChatBody):
-        names["allowed_tools"] = "tool_choice"
-        if body.max_completion_tokens is not None:
-            names["max_tokens"] = "max_completion_tokens"
-        if body.tools and body.grammar is None:
-            names["grammar"] = "tools"
-    return names
-
-
-async def _respond(body: Body, reply: Reply, streams: Sequence[Stream], closing: ExitStack) -> Response:
+        for stream in streams:
+            stream.close(error.code)
+        raise
     parts = aiter(streams[0]) if len(streams) == 1 else _interleaved([aiter(each) for each in streams], body.n)
     if not body.stream:
         whole = await read_whole(parts, *streams)
-        if whole.size > LARGE_ANSWER:
+        if reply.is_large(whole):
             content = await asyncio.to_thread(lambda: large_json(reply.whole(whole)))
             return Response(content, media_type="application/json")
         return await asyncio.to_thread(lambda: JSONResponse(reply.whole(whole)))
-    first = await anext(parts)  # until the first token, an error can still have its own status
+    first = await anext(parts)  # until the first piece, an error can still have its own status
     prompt_tokens = sum(len(stream.job.prompt) for stream in streams)
 
     async def events() -> AsyncIterator[str]:
         part: Answer | None = first
         try:
             while part is not None:
-                if chunks := "".join(map(event, reply.chunks(part, prompt_tokens))):
+                if reply.is_large(part):
+                    chunks = await asyncio.to_thread(_large_events, reply, part, prompt_tokens)
+                else:
+                    chunks = "".join(map(event, reply.chunks(part, prompt_tokens)))
+                if chunks:
                     yield chunks
                 part = await anext(parts, None)
         except RequestError as error:
-            yield event(describe(error, _client_names(body))[1])
+            yield event(describe(renamed(error, exchange.names))[1])
         yield "data: [DONE]\n\n"
 
-    return EventStream(events(), closing.pop_all().close)
+    return exchange.event_stream(events())
+
+
+def _prompt(gateway: Gateway, body: Body, stream: Stream) -> Prompt:
+    ids, echo = stream.job.prompt, body.known_echo(stream.job.request)
+    return Prompt(ids, decode(ids, gateway.preprocessor.model_info) if echo is None else echo)
+
+
+def _large_events(reply: Reply, part: Answer, prompt_tokens: int) -> str:
+    return "".join(f"data: {large_json(chunk).decode()}\n\n" for chunk in reply.chunks(part, prompt_tokens))
 
 
 async def _interleaved(streams: Sequence[AsyncIterator[Answer]], n: int) -> AsyncIterator[Answer]:
@@ -198,7 +141,7 @@ async def _interleaved(streams: Sequence[AsyncIterator[Answer]], n: int) -> Asyn
             return position, error
 
     waiting = {asyncio.create_task(next_of(position)) for position in range(len(streams))}
-    usages: list[tuple[int, ...]] = []
+    usages: list[Usage] = []
     try:
         while waiting:
             done, waiting = await asyncio.wait(waiting, return_when=asyncio.FIRST_COMPLETED)
@@ -206,12 +149,10 @@ async def _interleaved(streams: Sequence[AsyncIterator[Answer]], n: int) -> Asyn
                 if isinstance(part, RequestError):
                     raise part
                 if part.usage:
-                    usages.append(astuple(part.usage))
+                    usages.append(part.usage)
                 else:
                     waiting.add(asyncio.create_task(next_of(position)))
-                total = Usage(*map(sum, zip(*usages, strict=True))) if len(usages) == len(streams) else None
-                choices = [replace(choice, index=position * n + choice.index) for choice in part.choices]
-                yield replace(part, choices=choices, usage=total)
+                yield renumbered(part, position * n, usages if len(usages) == len(streams) else ())
     finally:
         for task in waiting:
             task.cancel()

@@ -1,7 +1,6 @@
 """What one request can cost the gateway. No server is started."""
 
 import asyncio
-import contextlib
 import json
 import threading
 from types import SimpleNamespace
@@ -10,13 +9,13 @@ from unittest.mock import Mock
 import pytest
 from pydantic import ValidationError
 
+from tandem.cluster.api.http.transport import large_json
 from tandem.cluster.api.http_server import make_app
-from tandem.cluster.api.openai import routes as openai_api
 from tandem.cluster.api.openai.bodies import ChatBody, CompletionBody
-from tandem.cluster.api.openai.transport import large_json
 from tandem.cluster.gateway.gateway import Gateway
 from tandem.cluster.settings import Settings
 from tandem.workers.errors import InvalidRequest
+from tandem.workers.processors.grammar import guard
 from tandem.workers.request import Request
 
 BAD, KEYS = [[None]] * 100, {f"k{index}": "x" for index in range(5000)}
@@ -54,22 +53,21 @@ def test_a_large_answer_is_the_same_json():
 def gateway_with_capacity(capacity):
     gateway = Gateway(Settings())
     config = SimpleNamespace(max_queue=capacity - 64, max_sequences=0, placement=SimpleNamespace(max_workers=1))
-    gateway.begin(Mock(), Mock(), Mock(config=config))
+    gateway.begin(Mock(), Mock(honours=()), Mock(config=config))
     app = make_app(gateway)
 
     async def post(body):
         incoming, sent = asyncio.Queue(), asyncio.Queue()
         incoming.put_nowait({"type": "http.request", "body": json.dumps(body).encode()})
         scope = {"type": "http", "method": "POST", "path": "/v1/chat/completions", "query_string": b""}
-        with contextlib.suppress(ZeroDivisionError):  # raised again after the response, for the server to log
-            await app(scope | {"headers": [(b"content-type", b"application/json")]}, incoming.get, sent.put)
+        await app(scope | {"headers": [(b"content-type", b"application/json")]}, incoming.get, sent.put)
         return SimpleNamespace(status_code=sent.get_nowait()["status"], body=json.loads(sent.get_nowait()["body"]))
 
     return gateway, lambda body: asyncio.create_task(post(body))
 
 
 def test_an_unforeseen_error_has_openais_shape_and_is_counted(monkeypatch):
-    monkeypatch.setattr(openai_api, "_prepare", lambda *_: 1 / 0)
+    monkeypatch.setattr(ChatBody, "requests", lambda *_: 1 / 0)
 
     async def scenario():
         gateway, post = gateway_with_capacity(1)
@@ -82,16 +80,16 @@ def test_an_unforeseen_error_has_openais_shape_and_is_counted(monkeypatch):
 
 def test_work_on_tools_is_bounded_awaited_by_a_drain_and_dropped_with_its_client(monkeypatch):
     release, begun = threading.Event(), []
+    monkeypatch.setattr(guard, "MAX_CHILDREN", 1)  # which gives two threads
 
-    def prepare(*_):
+    def prepare(*_, **__):
         begun.append(1)
         release.wait(30)
         raise InvalidRequest("prepared")
 
-    monkeypatch.setattr(openai_api, "_prepare", prepare)
-
     async def scenario():
         gateway, post = gateway_with_capacity(3)
+        gateway.preprocessor.prepare = prepare
         running = [post(HELLO | TOOLS), post(HELLO | TOOLS)]
         while len(begun) < 2:
             await asyncio.sleep(0.01)

@@ -17,7 +17,7 @@ from tandem.cluster.messages import Cause, OutputBatch
 from tandem.workers import limits
 from tandem.workers.config import EngineConfig
 from tandem.workers.errors import DeadlineExceeded, InvalidRequest, RequestError, Unavailable
-from tandem.workers.protocol import Job
+from tandem.workers.protocol import Job, Logprob, Piece
 from tandem.workers.request import Request
 
 
@@ -201,3 +201,23 @@ def test_past_the_count_of_parked_streams_the_oldest_ends(monkeypatch):
             await anext(started[1])
 
     asyncio.run(scenario())
+
+
+def test_scores_count_as_unread_and_as_progress_but_not_as_the_first_token(monkeypatch):
+    async def scenario():
+        router = FakeRouter(3, prompt_logprobs=1)
+        stream = await router.start()
+        scores = pickle.dumps([Piece("job", prompt_logprobs=(Logprob(5, -1.0, b"a"),) * 30)])
+        for _ in range(2):
+            stream.receive(OutputBatch(router.attempts[0].id, scores, False, "w"))
+        assert not router.engine.jobs and not stream.first_token_at
+        assert len((await anext(stream)).choices[0].prompt_logprobs) == 60
+        reading = asyncio.create_task(anext(stream))
+        await asyncio.sleep(0)
+        router.step()
+        await reading
+        assert stream.first_token_at
+        return [pickle.loads(attempt.job).scored for attempt in router.attempts]
+
+    monkeypatch.setattr(streams, "MAX_UNREAD", 50)
+    assert asyncio.run(scenario()) == [0, 60]

@@ -175,3 +175,18 @@ def test_each_token_is_marked_accepted_recovered_or_bonus():
     bonus, accepted, recovered = Origin.BONUS, Origin.ACCEPTED, Origin.RECOVERED
     assert result.origins == [bonus, accepted, recovered, accepted, accepted, recovered, accepted, accepted, recovered]
     assert result.steps == 4
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_a_stop_string_that_is_kept_ends_the_text_even_inside_a_token(way):
+    say, _ = reciting(way, " one two three four")
+    result = say(stop=["o thr"], include_stop_str_in_output=True)
+    assert (result.text, result.matched_stop) == (" one two thr", "o thr")
+
+
+def test_special_tokens_are_written_only_on_request_and_the_end_token_only_as_a_stop_string_is():
+    say, _ = reciting("self", " a<|im_start|> b")
+    assert say(include_stop_str_in_output=True).text == " a b"
+    assert say(skip_special_tokens=False).text == " a<|im_start|> b"
+    assert say(skip_special_tokens=False, stop=["<|im_start|>"]).text == " a"
+    assert say(skip_special_tokens=False, include_stop_str_in_output=True).text == " a<|im_start|> b<|im_end|>"

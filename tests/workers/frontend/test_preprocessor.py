@@ -4,6 +4,7 @@ import shutil
 from dataclasses import replace
 
 import pytest
+from tokenizers.processors import TemplateProcessing
 
 from tandem.workers.checkpoint.hub import fetch
 from tandem.workers.config import EngineConfig
@@ -117,3 +118,31 @@ def test_a_prediction_loses_the_tokens_that_only_the_tokenizer_knows(preprocesso
     )
     assert max(whole) >= 300
     assert cut == tuple(token for token in whole if token < 300)
+
+
+@pytest.mark.parametrize(
+    ("fields", "kept"),
+    [
+        ({"truncate_prompt_tokens": 5}, 5),
+        ({"truncate_prompt_tokens": -1}, 63),
+        ({"truncate_prompt_tokens": -1, "max_tokens": 10}, 54),
+        ({"truncate_prompt_tokens": -1, "max_tokens": 0, "prompt_logprobs": 0}, 64),
+    ],
+)
+def test_a_prompt_is_truncated_to_its_last_tokens(preprocessor, fields, kept):
+    request = Request(prompt="abcdefg" * 1000, **fields)
+    assert preprocessor.prepare(request).prompt == preprocessor.tokenize(request)[-kept:]
+
+
+def test_the_start_token_can_be_left_off_a_prompt_or_added_to_a_conversation(tiny_model):
+    preprocessor = Preprocessor.load(EngineConfig(model=tiny_model))
+    tokenizer = preprocessor.model_info.tokenizer
+    tokenizer.bos_token, start = "<|end|>", tokenizer.convert_tokens_to_ids("<|end|>")
+    tokenizer.backend_tokenizer.post_processor = TemplateProcessing("<|end|> $A", special_tokens=[("<|end|>", start)])
+
+    def added(**source):
+        asked = (Request(**source, add_special_tokens=choice) for choice in (None, True, False))
+        return [preprocessor.tokenize(request)[0] == start for request in asked]
+
+    assert added(prompt="a") == [True, True, False]
+    assert added(messages=[{"role": "user", "content": "a"}]) == [False, True, False]

@@ -19,7 +19,7 @@ from tandem.cluster.api.openai.errors import describe
 from tandem.cluster.api.openai.replies import ChatReply
 from tandem.workers import errors, limits
 from tandem.workers.protocol import Logprob
-from tandem.workers.request import Request
+from tandem.workers.request import TEMPLATE_FIELDS, TOOL_FIELDS, Request
 from tests.servers import CONTEXT, MODEL, user
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")  # the SDK, of /v1/completions
@@ -56,8 +56,9 @@ def test_a_seeded_request_gives_the_same_tokens_through_every_api(api, client, l
 
 
 def test_every_field_of_a_request_can_be_set_over_http():
-    assert Request.model_fields.keys() - ChatBody.model_fields.keys() == {"prompt", "prompt_token_ids"}
-    assert Request.model_fields.keys() - CompletionBody.model_fields.keys() == {"messages", "prompt_token_ids"}
+    in_tool_choice, of_chat = "allowed_tools", {"messages", "thinking_budget", *TEMPLATE_FIELDS, *TOOL_FIELDS}
+    assert Request.model_fields.keys() - ChatBody.model_fields.keys() == {"prompt", "prompt_token_ids", in_tool_choice}
+    assert Request.model_fields.keys() - CompletionBody.model_fields.keys() == {"prompt_token_ids", *of_chat}
 
 
 def test_the_model_is_listed_and_health_is_good(api, smol_server):
@@ -210,12 +211,12 @@ UNIQUE = {"type": "json_schema", "json_schema": {"name": "x", "schema": {"type":
 @pytest.mark.parametrize(
     ("fields", "param", "said"),
     [
-        ({"reasoning_effort": "high"}, "reasoning_effort", "not supported"),
+        ({"reasoning_effort": "hard"}, "reasoning_effort", "must be one of"),
         ({"functions": [{"name": "f"}]}, "functions", "use tools"),
         ({"temprature": 1}, "temprature", "not supported"),
         ({"messages": IMAGE}, "messages.0.content", "image_url"),
         ({"messages": []}, "messages", "at least 1"),
-        ({"messages": [{"role": "user"}]}, "messages.0", "needs content"),
+        ({"messages": [{"role": "user"}]}, "messages.0.content", "only an assistant's"),
         ({"messages": user("word " * CONTEXT)}, "messages", f"context of {CONTEXT}"),
         ({"temperature": -1}, "temperature", "-1"),
         ({"max_completion_tokens": 0}, "max_completion_tokens", "(got 0)"),

@@ -98,3 +98,14 @@ def test_the_effort_and_the_variables_reach_the_template():
     assert rig.prompt(reasoning_effort="none").endswith("<think></think>")
     assert rig.prompt(chat_template_kwargs={"enable_thinking": False}).endswith("<think></think>")
     assert Rig(OPENS_THOUGHT).prompt(reasoning_effort="none").endswith("<think>\n</think>")
+
+
+def test_special_tokens_and_stop_strings_can_be_kept_in_an_answer_that_is_parsed():
+    rig, answer = Rig(HERMES), "<think>a<bos>b</think>c <bos>d. e"
+    for fields, parsed in (
+        ({}, ("ab", "c d. e")),
+        ({"skip_special_tokens": False}, ("a<bos>b", "c <bos>d. e")),
+        ({"skip_special_tokens": False, "include_stop_str_in_output": True}, ("a<bos>b", "c <bos>d. e<eos>")),
+        ({"stop": ".", "include_stop_str_in_output": True}, ("ab", "c d.")),
+    ):
+        assert rig.parse(rig.job(**fields), answer) == (*parsed, [])
