@@ -3,17 +3,20 @@
 import asyncio
 import sys
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
+import tandem
 from tandem.cluster.cli.batch_files import Line, Results, read_keys, read_lines
 from tandem.cluster.cli.flags import flags
 from tandem.cluster.cli.options import AsyncClient, connect_async, request_options
 from tandem.cluster.cli.terminal import as_text, complain
 from tandem.cluster.request_builder import build_request, parse_request
 from tandem.workers.errors import InvalidRequest, Overloaded, RequestError, TandemError, Unauthenticated, Unavailable
+from tandem.workers.request import Request
 
 PAUSES = (0.5, 1, 2, 4, 8, 15)  # seconds before each new try while the server is unavailable
 SHOWN_ERRORS = 5
@@ -21,7 +24,7 @@ SHOWN_ERRORS = 5
 
 @flags(defaults=request_options, client=connect_async)
 def batch(
-    file: Annotated[Path, typer.Argument(help='JSON Lines: one request a line, like {"prompt": "Once"}.')],
+    file: Annotated[Path, typer.Argument(help='JSON Lines: requests like {"prompt": "Once"}, or OpenAI batch lines.')],
     output: Annotated[
         Path | None, typer.Option("--output", "-o", help="Where results are added. Unset: FILE.results.jsonl.")
     ] = None,
@@ -49,12 +52,13 @@ def batch(
         def record(line: Line, outcome: dict[str, Any]) -> None:
             results.add(line, outcome)
             bar.advance(task)
-            if "error" in outcome and next(shown, None) is not None:
+            if outcome.get("error") and next(shown, None) is not None:
                 complain(f"line {line.number}: {outcome['error']['message']}")
 
         if len(had) < len(keys):
             lines = (line for line in read_lines(file, defaults) if line.key not in had)
-            asyncio.run(_run(client, lines, concurrency, record))
+            has_openai = any(line.is_openai for line in read_lines(file, defaults))
+            asyncio.run(_run(client, lines, concurrency, record, defaults if has_openai else None))
     failed = sum(results.failed.get(key, False) for key in keys)
     summary = f"{len(keys) - failed} answered, {failed} failed ({len(had)} from an earlier run): see {output}"
     print(as_text(summary), file=sys.stderr)
@@ -62,14 +66,26 @@ def batch(
 
 
 async def _run(
-    client: AsyncClient, lines: Iterator[Line], concurrency: int, record: Callable[[Line, dict[str, Any]], None]
+    client: AsyncClient,
+    lines: Iterator[Line],
+    concurrency: int,
+    record: Callable[[Line, dict[str, Any]], None],
+    openai_defaults: dict[str, Any] | None = None,
 ) -> None:
+    """`openai_defaults` is None unless the file has OpenAI's lines. Then a line that cannot be read counts as one."""
+
     async def work() -> None:
         for line in lines:
-            record(line, await _outcome(client, line))
+            if openai_defaults is not None and (line.is_openai or line.fault):
+                from tandem.cluster.cli import openai_batch  # imported late: it loads the HTTP API
+
+                record(line, await openai_batch.outcome(line, openai_defaults, model, partial(_send, client)))
+            else:
+                record(line, await _outcome(client, line))
 
     async with client:
         await client.processors()  # a server that is not there, or a wrong key, must not be recorded as a line's error
+        model = "" if openai_defaults is None else (await client.status()).model
         try:
             async with asyncio.TaskGroup() as group:
                 for _ in range(concurrency):
@@ -79,19 +95,24 @@ async def _run(
 
 
 async def _outcome(client: AsyncClient, line: Line) -> dict[str, Any]:
+    try:
+        if line.fault:
+            raise InvalidRequest(line.fault)
+        return {"result": (await _send(client, parse_request(line.fields))).to_dict()}
+    except (Unavailable, Unauthenticated):
+        raise
+    except RequestError as error:
+        return {"error": {"code": error.code, "message": str(error)}}
+
+
+async def _send(client: AsyncClient, request: Request) -> "tandem.Completion[None]":
     pauses = iter(PAUSES)
     while True:
         try:
-            if line.fault:
-                raise InvalidRequest(line.fault)
-            return {"result": (await client.send(parse_request(line.fields))).to_dict()}
+            return await client.send(request)
         except Overloaded:
             await asyncio.sleep(1)
         except Unavailable as error:
             if (pause := next(pauses, None)) is None:
                 raise Unavailable(f"{error}; the results so far are saved, so run this again to go on") from None
             await asyncio.sleep(pause)
-        except Unauthenticated:
-            raise
-        except RequestError as error:
-            return {"error": {"code": error.code, "message": str(error)}}

@@ -29,6 +29,20 @@ class Line:
     fields: dict[str, Any]
     fault: str | None = None
 
+    @property
+    def is_openai(self) -> bool:
+        return _is_openai(self.fields)
+
+    @property
+    def custom_id(self) -> str | None:
+        name = self.fields.get("custom_id")
+        return name if name and isinstance(name, str) and not self.fault else None
+
+
+def _is_openai(fields: Mapping[str, Any]) -> bool:
+    """Whether it is a line for OpenAI's Batch API. No request has these fields."""
+    return "custom_id" in fields or "body" in fields
+
 
 def read_keys(path: Path, defaults: Mapping[str, Any]) -> list[str]:
     """The key of each request. A file of another kind is refused whole, and not once for each of its lines."""
@@ -47,15 +61,23 @@ def read_keys(path: Path, defaults: Mapping[str, Any]) -> list[str]:
 def read_lines(path: Path, defaults: Mapping[str, Any]) -> Iterator[Line]:
     """Every line that is not blank. One that cannot be read comes with its `fault`."""
     seen: Counter[str] = Counter()
+    custom_ids: dict[str, int] = {}  # each with its first line
     for number, text in enumerate(_texts(path), start=1):
         if not (text := text.strip().lstrip("\ufeff")):  # joined files have a byte-order mark in the middle
             continue
         try:
-            fields, fault = {**defaults, **_fields(text)}, None
+            fields, fault = _fields(text), None
         except ValueError as error:
             fields, fault = {}, str(error)
+        if isinstance(name := fields.get("custom_id"), str) and custom_ids.setdefault(name, number) != number:
+            fault = f"has the custom_id of line {custom_ids[name]}, {quote(name)}: give each its own"
         # Sorted at the top only: the order of a schema's properties is the order of the answer's.
-        digest = hashlib.sha256(json.dumps(text if fault else sorted(fields.items())).encode()).hexdigest()[:32]
+        if _is_openai(fields):
+            body = fields.get("body")
+            content = {**fields, "body": sorted(body.items()) if isinstance(body, dict) else body, "flags": defaults}
+        else:
+            content = fields = {**defaults, **fields}
+        digest = hashlib.sha256(json.dumps(text if fault else sorted(content.items())).encode()).hexdigest()[:32]
         seen[digest] += 1
         yield Line(number, f"{digest}-{seen[digest]}", fields, fault)
 
@@ -115,16 +137,17 @@ class Results:
             raise
 
     def add(self, line: Line, outcome: dict[str, Any]) -> None:
-        name = line.fields.get("request_id")
         record = {"format": FORMAT, "key": line.key, "line": line.number}
-        data = as_json({**record, "request_id": name if isinstance(name, str) else "", **outcome}).encode() + b"\n"
+        if "custom_id" not in outcome:
+            record["request_id"] = name if isinstance(name := line.fields.get("request_id"), str) else ""
+        data = as_json(record | outcome).encode() + b"\n"
         try:
             while data:
                 data = data[os.write(self._file.fileno(), data) :]
             os.fsync(self._file)
         except OSError as error:
             raise TandemError(f"cannot write {self._name}: {error.strerror}; run again to go on") from None
-        self.failed[line.key] = "error" in outcome
+        self.failed[line.key] = outcome.get("error") is not None
 
     def __enter__(self) -> Self:
         return self
@@ -158,4 +181,4 @@ class Results:
         key = record["key"]
         if record["format"] != FORMAT:
             raise TandemError(f"line {number} of {self._name} has format {quote(record['format'])}: upgrade Tandem")
-        self.failed[key] = "error" in record
+        self.failed[key] = record.get("error") is not None
