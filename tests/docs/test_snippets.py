@@ -11,7 +11,8 @@ from typer.main import get_command
 import tandem
 from benchmarks.support.server import ROOT
 from tandem.cluster.api.anthropic.bodies import MessageBody
-from tandem.cluster.api.openai.bodies import HARMLESS, ChatBody, CompletionBody
+from tandem.cluster.api.openai import dialects
+from tandem.cluster.api.openai.bodies import ChatBody, CompletionBody
 from tandem.cluster.api.openai.responses.bodies import ResponseBody
 from tandem.cluster.api.openai.tokens import TokenizeBody
 from tandem.cluster.cli import app
@@ -76,9 +77,16 @@ def test_the_mirror_engine_follows_the_protocol_and_resumes(tiny_model):
     assert [each[1:] for each in outputs if each[0] == "b"] == [(71, "Piece"), (70, "Finished")]
 
 
-def test_the_openai_page_names_every_parameter_that_is_no_field_of_a_request():
-    known = {*ChatBody.model_fields, *CompletionBody.model_fields, *HARMLESS} - tandem.Request.model_fields.keys()
-    assert [name for name in sorted(known) if f"`{name}`" not in page("openai")] == []
+def test_the_openai_and_migrating_pages_name_every_parameter_that_is_no_field_of_a_request():
+    known = {*ChatBody.model_fields, *CompletionBody.model_fields, *ChatBody.harmless, *dialects.NEUTRAL}
+    known -= tandem.Request.model_fields.keys()
+    assert [name for name in sorted(known) if f"`{name}`" not in page("openai") + page("migrating")] == []
+
+
+def test_the_migrating_page_has_only_flags_of_ours_that_exist():
+    ours = re.findall(r"(?m)^\| (`(?:--|tandem serve).*?) \|", page("migrating"))
+    known = {flag for each in get_command(app).commands["serve"].params for flag in each.opts}
+    assert set() < set(re.findall(r"--[\w-]+", " ".join(ours))) <= known
 
 
 @pytest.mark.parametrize(
