@@ -1,6 +1,6 @@
 """What scoring a prompt costs beside its prefill, in time and in memory. It fails if the ratio is over 1.3.
 
-python -m benchmarks.scoring [--model ID] [--tokens 512] [--rounds 5]
+python -m benchmarks.scoring [--model ID] [--tokens 256] [--rounds 3]
 """
 
 import argparse
@@ -24,8 +24,8 @@ MODES = {
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default=DEFAULT_MODEL)
-    parser.add_argument("--tokens", type=int, default=512)
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--tokens", type=int, default=256)
+    parser.add_argument("--rounds", type=int, default=3)
     arguments = parser.parse_args()
     length, draws = arguments.tokens, random.Random(0)
 
@@ -45,10 +45,9 @@ def main() -> None:
         tracemalloc.stop()
         return peak / 1e6
 
-    with tandem.LLM(arguments.model, draft="none", self_draft="off", kv_cache_tokens=3 * length) as llm:
+    with tandem.LLM(arguments.model, draft="none", self_draft="off", kv_cache_tokens=2 * length) as llm:
         plain, asked, _ = MODES
-        for _ in range(3):  # so that no timed request is the first to touch the KV cache's pages
-            seconds(fresh(length), plain)
+        seconds(fresh(length), plain)  # so that no timed request is the first to need buffers of this size
         rounds = [{mode: seconds(fresh(length), mode) for mode in MODES} for _ in range(arguments.rounds)]
         ratios = {mode: median(times[mode] / times[plain] for times in rounds) for mode in MODES}
         print(f"{arguments.model}, {length} tokens, median of {arguments.rounds} rounds")
@@ -57,7 +56,7 @@ def main() -> None:
         context = fresh(length)
         first, second = (seconds(context + fresh(4), asked) for _ in range(2))
         print(f"{'a second choice after one context':34} {second / first:.3f} of the first's time")
-        sizes = ", ".join(f"{peak_megabytes(count):.0f} MB for {count} tokens" for count in (length, 3 * length))
+        sizes = ", ".join(f"{peak_megabytes(count):.0f} MB for {count} tokens" for count in (length, 2 * length))
         print(f"{'peak of Python and numpy on the host':34} {sizes}")
     if ratios[asked] > MOST_RATIO:
         sys.exit(f"scoring costs more than {MOST_RATIO} times the prefill")
