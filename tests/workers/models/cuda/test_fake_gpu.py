@@ -70,7 +70,7 @@ def test_a_step_replays_graphs_and_only_token_ids_and_logprobs_come_back(gpu, ti
     assert waits_of_one_step(gpu, engine, *mixed) == ([3, 3] * 3 + [3 * 4], 0)
     assert (gpu.captures, gpu.replays) == (captures, 1 + 3 + 1)
     downloads, uploads = waits_of_one_step(gpu, engine, {"logprobs": 2}, {})
-    assert (sorted(downloads), uploads) == ([1, 2, MAX_LOGPROBS, MAX_LOGPROBS], 0)
+    assert (sorted(downloads), uploads) == ([1, 1, 2, MAX_LOGPROBS, MAX_LOGPROBS], 0)  # a logprob has its rank
 
     for fields in (PROCESSORS, {"regex": "abc[a-z]+"}):
         few, many = (waits_of_one_step(gpu, engine, {}, *[fields] * count) for count in (1, 5))
