@@ -24,9 +24,14 @@ def truncate(logits: Tensor, top_k: list[int], top_p: list[float], floor: list[f
 
 
 def draw(logits: Tensor, keys: list[int | None]) -> Tensor:
-    """Each row's argmax after adding the Gumbel noise of its key; with no key, its plain argmax."""
-    rows = zip(logits.numpy(), keys, strict=True)
-    tokens = [row.argmax() if key is None else _noisy_argmax(row, np.uint64(key), row.argmax()) for row, key in rows]
+    """Each row's argmax after adding the Gumbel noise of its key; with no key, its plain argmax.
+
+    It is -1 where that logit is not finite.
+    """
+    tokens = []
+    for row, key in zip(logits.numpy(), keys, strict=True):
+        token = row.argmax() if key is None else _noisy_argmax(row, np.uint64(key), row.argmax())
+        tokens.append(token if math.isfinite(row[token]) else -1)
     return from_numpy(np.array(tokens, np.int64))
 
 
@@ -138,9 +143,20 @@ def _truncate(row: NDArray[np.float32], top_k: int, top_p: float, floor: float) 
     gaps, weights = np.empty(len(row), np.int32), np.empty(len(row))
     largest_gap = 0x7FFFFFFF
     if 0 < top_k < len(row):
+        parts = len(row) // _PART
+        if top_k <= parts:  # k parts each have a logit this close, which rules most out
+            for part in range(parts):
+                some, least = bits[part * _PART : (part + 1) * _PART], np.int32(0x7FFFFFFF)
+                for i in range(_PART):
+                    least = min(least, np.int32(some[i] & 0x7FFFFFFF))
+                gaps[part], weights[part] = least, 1.0
+            largest_gap = _select(gaps[:parts], weights[:parts], float(top_k))
+        size = 0
         for i in range(len(row)):
-            gaps[i], weights[i] = bits[i] & 0x7FFFFFFF, 1.0
-        largest_gap = _select(gaps, weights, float(top_k))
+            if bits[i] & 0x7FFFFFFF <= largest_gap:
+                gaps[size], weights[size] = bits[i] & 0x7FFFFFFF, 1.0
+                size += 1
+        largest_gap = _select(gaps[:size], weights[:size], float(top_k))
     if top_p < 1:
         size, mass = 0, 0.0
         for i in range(len(row)):

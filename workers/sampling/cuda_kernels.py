@@ -48,9 +48,15 @@ def score(logits: Tensor, tokens: Tensor) -> Scores:
 
 
 def draw(logits: Tensor, keys: list[int | None]) -> Tensor:
-    """Each row's argmax after adding the Gumbel noise of its key; with no key, its plain argmax."""
-    if all(key is None for key in keys):
-        return logits.argmax(1)
+    """Each row's argmax after adding the Gumbel noise of its key; with no key, its plain argmax.
+
+    It is -1 where that logit is not finite.
+    """
+    tokens = logits.argmax(1) if all(key is None for key in keys) else _draw_with_noise(logits, keys)
+    return tokens.where(logits.gather(1, tokens[:, None])[:, 0].isfinite(), -1)
+
+
+def _draw_with_noise(logits: Tensor, keys: list[int | None]) -> Tensor:
     signed = [(0, 0) if key is None else (1, key - (key >> 63 << 64)) for key in keys]
     grid = _grid(logits)
     scores, tokens = logits.new_empty(grid, dtype=torch.float64), logits.new_empty(grid, dtype=torch.int64)

@@ -88,8 +88,7 @@ class Sampler:
 
     def draw(self, rows: list[Row], logits: Tensor) -> Tensor:
         """One token for each processed row, [rows]; -1 where the model's logits were not numbers."""
-        tokens = self._kernels.draw(logits, [self._key(row) for row in rows])
-        return tokens.where(logits.gather(1, tokens[:, None])[:, 0].isfinite(), -1)
+        return self._kernels.draw(logits, [self._key(row) for row in rows])
 
     def score(self, logits: Tensor, tokens: Tensor) -> Scores:
         """The logprobs of one token in each row of the model's own logits, which stay as they are."""

@@ -69,11 +69,11 @@ def test_a_key_draws_the_token_that_it_draws_on_cpu(vocab, monkeypatch):
     assert (drawn != logits.argmax(1)).sum() > 3
 
 
-def test_a_row_that_is_not_numbers_draws_a_token_that_shows_it():
+def test_a_row_that_is_not_numbers_draws_no_token():
     logits = torch.tensor([[0.0, math.nan, -1.0], [-math.inf] * 3, [0.0, -1.0, math.inf], [math.nan] * 3])
     cuda_kernels.truncate(logits[3:], [2], [0.5], [-1.0])
     for keys in ([7] * 4, [None, None, None, 7], [None] * 4):
-        assert not logits.gather(1, cuda_kernels.draw(logits, keys)[:, None]).isfinite().any()
+        assert cuda_kernels.draw(logits, keys).tolist() == cpu_kernels.draw(logits, keys).tolist() == [-1] * 4
 
 
 @pytest.mark.parametrize("vocab", [3, 513])
