@@ -124,8 +124,8 @@ class LineFormat(WeightFormat):
 
 
 def prefetch_distance(chip: Chip) -> int:
-    """The fewest bytes of a plane between the line in use and the line being fetched. Both values were measured."""
-    return 1024 if chip.lanes == 16 else 256
+    """The fewest bytes of a plane between the line in use and the line being fetched. Each value was measured."""
+    return 2048 if chip.prefetches_to_l2 else 1024 if chip.lanes == 16 else 256
 
 
 def load_pair(kind: FloatType, line: Pointer) -> list[Value]:

@@ -31,7 +31,6 @@ STEP, QUADS = 32, 8
 CHUNK_STEPS = CHUNK // STEP
 FIELDS = ("scales", "offsets", "sub_scales", "sub_offsets")  # of a block's header, in their order
 PACK_WEIGHTS = 2**21  # read from a checkpoint at a time
-PREFETCH_BYTES = 1024  # how far ahead of its use each plane is fetched
 
 
 @dataclass(frozen=True)
@@ -137,7 +136,7 @@ class LowBitFormat(WeightFormat):
         most, steps = _tile_rows(f.chip), matrix.depth // STEP
         for count in f.each_case(height, range(1, most + 1)):
             with f.loop(0, steps) as step, f.loop(0, PLANES, 2) as first:
-                self._prefetch(matrix, panel, first, step, PREFETCH_BYTES // self.step_bytes(f.chip))
+                self._prefetch(matrix, panel, first, step, _prefetch_bytes(f.chip) // self.step_bytes(f.chip))
                 weights = [self.columns(matrix, panel, first + v, step) for v in (0, 1)]
                 inputs = x + step // CHUNK_STEPS * rows * self.inputs.chunk_bytes
                 self._multiply_step(f, weights, inputs, step % CHUNK_STEPS, count, sums + first * f.chip.lanes)
@@ -214,6 +213,11 @@ class _Unpacked:
 
     def _at(self, step: Value, vector: Value, index: int) -> Pointer:
         return self._data + (step * PLANES + vector) * (self._vectors * self._size) + index * self._size
+
+
+def _prefetch_bytes(chip: Chip) -> int:
+    """How far ahead of its use each plane is fetched."""
+    return 3072 if chip.prefetches_to_l2 else 1024
 
 
 def _tile_rows(chip: Chip) -> int:

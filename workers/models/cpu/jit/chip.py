@@ -36,6 +36,11 @@ class Chip:
         """Output columns whose weights are stored side by side."""
         return 4 * self.lanes
 
+    @property
+    def prefetches_to_l2(self) -> bool:
+        """On AMD's chips with AVX-512, prefetches into the first-level cache reach only two thirds of the bandwidth."""
+        return self.lanes == 16 and self.name.startswith("znver")
+
     def has(self, feature: str) -> bool:
         return f"+{feature}" in self.features.split(",")
 

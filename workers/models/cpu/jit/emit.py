@@ -157,7 +157,8 @@ class Pointer:
 
     def prefetch(self) -> None:
         """Start to fetch this cache line. The address may lie outside any allocation."""
-        self.f.call("llvm.prefetch.p0", VOID, self, *(self.f.value(flag, I32) for flag in (0, 3, 1)))
+        locality = 2 if self.f.chip.prefetches_to_l2 else 3
+        self.f.call("llvm.prefetch.p0", VOID, self, *(self.f.value(flag, I32) for flag in (0, locality, 1)))
 
 
 class Variable:
