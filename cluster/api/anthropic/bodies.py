@@ -163,6 +163,7 @@ class CountBody(_SharedFields, Body):
         "context_management": ({}, {"edits": []}, {"edits": [{"type": "clear_thinking_20251015", "keep": "all"}]}),
     }
     hints = {
+        "thread": "Tandem stores nothing, so send the whole conversation in messages",
         "mcp_servers": _HOSTED,
         "container": _HOSTED,
         "context_management": "leave the oldest messages out in the client",

@@ -20,5 +20,7 @@ def as_body(error: RequestError) -> Json:
         message = "the API key is missing or wrong: send it as 'x-api-key: KEY' or 'authorization: Bearer KEY'"
     elif isinstance(error, ContextLengthExceeded):  # clients look for these words, and then shorten the conversation
         message = f"{error.field}: prompt is too long: {error.detail}"
-    kind = _TYPES.get(status_of(error), "invalid_request_error")
-    return {"type": "error", "error": {"type": kind, "message": message}}
+    about: Json = {"type": _TYPES.get(status_of(error), "invalid_request_error"), "message": message}
+    if error.field == "thread":  # the SDK's tool runner asks for one, and at this code goes on without it
+        about["details"] = {"error_code": "thread_unsupported_request"}
+    return {"type": "error", "error": about}

@@ -123,6 +123,13 @@ def test_parse_returns_an_instance_of_a_pydantic_class_whole_or_streamed(anthrop
         assert stream.get_final_message().parsed_output == fruit
 
 
+def test_the_tool_runner_goes_on_without_the_thread_that_it_asks_for(anthropic_api):
+    asked = {"model": MODEL, "messages": ASK, "max_tokens": 9, "extra_body": saying("Fig.")}
+    with pytest.raises(anthropic.BadRequestError, match=r"thread: .* stores nothing"):
+        anthropic_api.beta.messages.create(**asked, thread={"type": "create"})
+    assert anthropic_api.beta.messages.tool_runner(**asked, tools=TOOLS).until_done().content[0].text == "Fig."
+
+
 def test_the_count_is_that_of_the_answers_prompt(anthropic_api):
     asked = {"model": MODEL, "messages": ASK, "system": "Be kind.", "tools": TOOLS}
     message = anthropic_api.beta.messages.create(**asked, max_tokens=1)
