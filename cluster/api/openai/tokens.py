@@ -18,7 +18,7 @@ from tandem.workers.checkpoint.model_info import ModelInfo
 from tandem.workers.errors import InvalidRequest, invalid
 from tandem.workers.request import TEMPLATE_FIELDS, TokenId
 
-_OF_CHAT = ("messages", "tools", "tool_choice", *TEMPLATE_FIELDS)
+_OF_CHAT = ("messages", "tools", "tool_choice", "response_format", *TEMPLATE_FIELDS)
 _TemplateFields: Any = with_fields(Body, TEMPLATE_FIELDS)
 
 
@@ -33,6 +33,7 @@ class TokenizeBody(_TemplateFields, Body):
     messages: SkipValidation[list[ChatMessage] | None] = None
     tools: SkipValidation[list[Tool] | None] = None
     tool_choice: SkipValidation[str | Json | None] = None
+    response_format: SkipValidation[Json | None] = None
 
     def request_fields(self, names: Names) -> Json | None:
         chat = {name: getattr(self, name) for name in _OF_CHAT if name in self.model_fields_set}

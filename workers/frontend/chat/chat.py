@@ -86,7 +86,7 @@ class Chat:
             messages, continues = messages[:-1], False
         tools = shown_tools(request, complete=not self.template.takes_bare_tools) if request.callable_tools else []
         prompt = self.template.render(
-            self._writer.write(messages, tools),
+            self._writer.write(messages, tools, in_json=request.json_schema is not None),
             tools if self._writer.passes_tools else (),
             add_generation_prompt=(not continues and request.add_generation_prompt is not False) or starts_over,
             continue_final_message=continues,

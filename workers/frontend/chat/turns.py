@@ -24,6 +24,10 @@ If no function is needed, or you have its result already, answer in plain text."
 AFTER_RESULTS = (
     "Do not repeat that call. Tell me the result in a plain sentence, unless you need a different function first."
 )
+# Asked for a sentence where the grammar admits only JSON or a call, it makes the call.
+AFTER_RESULTS_IN_JSON = (
+    "Unless you need a different function first, convert the result to JSON. Begin your answer with {"
+)
 _EXAMPLE = ToolCall(id="abc123XYZ", name="function_name", arguments='{"argument_name": "value"}')
 
 
@@ -35,12 +39,12 @@ class TurnWriter:
         self._passes_calls = is_native and template.shows_calls
         self._passes_results = is_native and template.shows_results
 
-    def write(self, messages: Sequence[Message], tools: Sequence[Turn]) -> list[Turn]:
+    def write(self, messages: Sequence[Message], tools: Sequence[Turn], *, in_json: bool = False) -> list[Turn]:
         for index, message in enumerate(messages):
             if message.role not in ROLES and not self._template.shows_role(message.role):
                 text = f"the model's chat template does not show this role (got {quote(message.role)})"
                 raise InvalidRequest(text, f"messages.{index}.role")
-        turns = self._turns(messages, has_tools=bool(tools))
+        turns = self._turns(messages, bool(tools), AFTER_RESULTS_IN_JSON if in_json else AFTER_RESULTS)
         if tools and not self.passes_tools:
             example = write_calls(self._format.calls[0], [_EXAMPLE])
             prompt = TOOL_PROMPT.format(tools=json.dumps(list(tools), ensure_ascii=False), example=example)
@@ -49,16 +53,16 @@ class TurnWriter:
         turns = self._place_system(turns)
         return turns if self._template.shows_repeated_roles else _merge_repeated_roles(turns)
 
-    def _turns(self, messages: Sequence[Message], has_tools: bool) -> list[Turn]:
+    def _turns(self, messages: Sequence[Message], has_tools: bool, after: str) -> list[Turn]:
         last_ask = max((index for index, message in enumerate(messages) if message.role == "user"), default=-1)
         turns: list[Turn] = []
         for index, message, results in _with_results(messages):
             if message.tool_calls:
-                turns += self._exchange(index, message, results, is_current=index > last_ask)
+                turns += self._exchange(index, message, results, after, is_current=index > last_ask)
             elif message.role != "tool":
                 turns.append(self._text_turn(message))
             elif has_tools or not self._template.shows_role("tool"):
-                turns += self._results(results, ())
+                turns += self._results(results, (), after)
             else:  # a client that writes calls into the text itself
                 turns += (turn("tool", result.content) for result in results)
         return turns
@@ -73,25 +77,27 @@ class TurnWriter:
             return turn(message.role, parts)
         return written | {"reasoning_content": thought, "thinking": thought}
 
-    def _exchange(self, index: int, message: Message, results: list[Message], *, is_current: bool) -> list[Turn]:
+    def _exchange(
+        self, index: int, message: Message, results: list[Message], after: str, *, is_current: bool
+    ) -> list[Turn]:
         """A turn with calls, and their results."""
         calls = message.tool_calls
         places = {call.id: place for place, call in enumerate(calls)}
         if len(places) == len(calls) and all(result.tool_call_id in places for result in results):
             results = sorted(results, key=lambda result: places[result.tool_call_id])  # most templates print no ids
         if not self._passes_calls:
-            return [turn("assistant", self._as_text(message, is_current)), *self._results(results, calls)]
+            return [turn("assistant", self._as_text(message, is_current)), *self._results(results, calls, after)]
         written = self._text_turn(message)
         if message.content and message.reasoning_content and not self._template.takes_text_and_thought_with_calls:
             thought = f"{message.reasoning_content}\n\n{message.content}"
             written = turn("assistant", "", reasoning_content=thought, thinking=thought)
         shown = [self._call(call, f"messages.{index}.tool_calls.{place}") for place, call in enumerate(calls)]
         if self._template.shows_parallel_calls:
-            return [written | {"tool_calls": shown}, *self._results(results, calls)]
+            return [written | {"tool_calls": shown}, *self._results(results, calls, after)]
         turns = []
         for place, call in enumerate(calls):
             own = results[place : place + 1] if place < len(calls) - 1 else results[place:]
-            turns += [written | {"tool_calls": [shown[place]]}, *self._results(own, [call])]
+            turns += [written | {"tool_calls": [shown[place]]}, *self._results(own, [call], after)]
             written = turn("assistant", "")
         return turns
 
@@ -112,10 +118,10 @@ class TurnWriter:
         function = {"name": call.name, "arguments": (call.arguments or "{}") if as_text else arguments}
         return {"id": self._id(call.id), "type": "function", "function": function}
 
-    def _results(self, results: Sequence[Message], calls: Sequence[ToolCall]) -> list[Turn]:
+    def _results(self, results: Sequence[Message], calls: Sequence[ToolCall], after: str) -> list[Turn]:
         if results and not self._passes_results:
             lines = "".join(f"The function returned: {result.content}\n" for result in results)
-            return [turn("user", lines + AFTER_RESULTS)]
+            return [turn("user", lines + after)]
         names = {call.id: call.name for call in calls}
         return [
             turn(

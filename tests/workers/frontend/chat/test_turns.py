@@ -23,6 +23,13 @@ def said(*roles):
     return [{"role": role, "content": f"said {index}."} for index, role in enumerate(roles)]
 
 
+def test_results_that_are_written_as_text_ask_for_what_the_grammar_admits():
+    rig, result = Rig(PLAIN), {"role": "tool", "content": "21"}
+    assert "plain sentence" in rig.prompt([*ASK, result], tools=TOOLS)
+    in_json = rig.prompt([*ASK, result], tools=TOOLS, json_schema={"type": "object"})
+    assert "plain sentence" not in in_json and "result to JSON" in in_json
+
+
 @pytest.mark.parametrize(
     "source",
     [
