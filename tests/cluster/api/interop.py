@@ -8,8 +8,10 @@ It serves the default model for LangChain, and SmolLM2-135M for the other two.
 
 import json
 import os
+import re
 import subprocess
 import sys
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -46,10 +48,21 @@ def test_schemathesis_finds_no_server_error(tiny_model, tmp_path):
     with Server("--model", tiny_model, "--max-context", 256, "--threads", 1) as server:
         command = [
             *(TOOLS / "schemathesis", "run", f"{server.http}/openapi.json", "--checks", "not_a_server_error"),
-            *("--max-examples", "300", "--seed", "1", "--suppress-health-check", "all", "--request-timeout", "120"),
+            *(
+                "--max-examples",
+                os.environ.get("EXAMPLES", "300"),
+                "--seed",
+                "1",
+                "--suppress-health-check",
+                "all",
+                "--request-timeout",
+                "120",
+            ),
         ]
         subprocess.run(command, cwd=tmp_path, env=os.environ | PRIVATE, check=True)
-        assert server.metric("tandem_requests_total", code="OK") > 0
+        answered = Counter(re.findall(r"request '(chatcmpl|cmpl|resp|msg)[-_]\w+' OK", server.log()))
+        print(answered)
+        assert len(answered) == 4  # or the bodies were all refused, and the replies are untried
         assert "Traceback" not in server.log()
 
 
