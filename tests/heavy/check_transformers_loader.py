@@ -1,4 +1,4 @@
-"""`load_module` against `from_pretrained`, on a tiny checkpoint of every causal class that takes the zoo's sizes."""
+"""`load_module` against `from_pretrained`, on a tiny checkpoint of every served class that takes the zoo's sizes."""
 
 import pytest
 import torch
@@ -8,6 +8,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 from tandem.workers.checkpoint.weights import Weights
 from tandem.workers.models.support import read_config
 from tandem.workers.models.transformers_loader import load_module, widen
+from tandem.workers.models.transformers_support import build_without_weights
 from tests.workers.models import zoo
 
 SIZES = zoo.SIZES | zoo.EXPERTS | {"num_experts": 4, "n_routed_experts": 4, "moe_intermediate_size": 24}
@@ -26,6 +27,7 @@ def test_a_class_gets_the_tensors_that_from_pretrained_gives_it(tmp_path, kind):
             assert (
                 not config.sub_configs and AutoModelForCausalLM.from_config(config).num_parameters() < MOST_PARAMETERS
             )
+        build_without_weights(kind, config)  # refuses a class that is not served
         AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path)
         config, expected = read_config(kind, tmp_path), tensors_of(AutoModelForCausalLM.from_pretrained(tmp_path))
     except Exception as error:  # transformers has no one type for sizes that a class does not take

@@ -22,8 +22,9 @@ class CpuBackend:
 
     def __init__(self, module: torch.nn.Module, packer: Packer, kv_type: FloatType = FloatType.FLOAT32) -> None:
         self._kv_type = kv_type
-        self.tolerance = 2e-3 if kv_type is FloatType.FLOAT32 else 0.3  # a lost context moves the logits by about 1
         self._mode, self._packer = BatchInvariantMode(module, packer), packer
+        # A last bit can round a key or an input the other way. A lost context moves the logits by about 1.
+        self.tolerance = 0.3 if packer.has_low_bit_weights or kv_type is not FloatType.FLOAT32 else 2e-3
 
     def make_kv_cache(self, layers: Sequence[AttentionLayer]) -> KVCache:
         self._kv_cache = KVCache(layers, self._packer.threads.size, self._kv_type)

@@ -54,6 +54,7 @@ class Packer(WeightLoader):
     def __init__(self, tensors: Tensors, chip: Chip, threads: ThreadPool, precision: Precision | None = None) -> None:
         super().__init__(tensors)
         self.chip, self.threads, self.precision = chip, threads, precision
+        self.has_low_bit_weights = False
         self._arena = Arena()
 
     def constant(self, values: Tensor) -> Tensor:
@@ -98,6 +99,7 @@ class Packer(WeightLoader):
 
     def _matrix(self, parts: list[_Part]) -> Matrix:
         weight, _, first, form, order = parts[0]
+        self.has_low_bit_weights |= isinstance(form, LowBitFormat)
         width = round_up(parts[-1].first + len(parts[-1].weight) - first, PADDING)
         depth = round_up(weight.shape[1], PADDING)
         in_plane, after = (width // self.chip.panel * size for size in form.panel_bytes(self.chip, depth))
