@@ -149,8 +149,8 @@ class EngineLoop:
     def _read_stats(self, engine: Engine) -> None:
         if read := getattr(engine, "stats", None):
             stats = read()
-            counts = (int(getattr(stats, name)) for name in WorkerStats._fields[1:-1])
-            self.stats = WorkerStats(str(stats.device), *counts)._replace(self_draft=bool(stats.self_draft))
+            plain = (type(default)(getattr(stats, name)) for name, default in WorkerStats._field_defaults.items())
+            self.stats = WorkerStats(*plain)
             self.registry, self.arithmetic = stats.registry, str(stats.arithmetic)
 
     def _publish(self, outputs: list[Output], urgent: bool) -> None:

@@ -42,7 +42,8 @@ class Share:
     def end_step(self) -> None:
         if self.rows:
             self.row_seconds = self.spent / self.rows
-            self.apart, self.suspect = self.suspect or self.row_seconds > COSTLY_ROW_SECONDS, False
+            is_costly, self.suspect = self.suspect or self.row_seconds > COSTLY_ROW_SECONDS, False
+            self.apart = is_costly and self.allowance < inf
 
     def charge(self, started: float) -> None:
         """Add the time since `started`, a reading of `clock`."""

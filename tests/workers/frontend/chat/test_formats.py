@@ -25,7 +25,8 @@ def rig_of(name, markers="special"):
 
 
 def written(rig, calls, variant=0):
-    made = [ToolCall(id="abcdefgh1", name=name, arguments=json.dumps(arguments)) for name, arguments in calls]
+    texts = [(name, json.dumps(arguments, ensure_ascii=False)) for name, arguments in calls]  # as templates write them
+    made = [ToolCall(id="abcdefgh1", name=name, arguments=text) for name, text in texts]
     return write_calls(rig.chat.format.calls[variant], made)
 
 

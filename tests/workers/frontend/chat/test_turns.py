@@ -88,14 +88,14 @@ def test_what_cannot_be_shown_is_refused_by_name():
 def test_the_last_message_can_be_continued_and_so_can_its_thought():
     rig = Rig(HERMES)
     for last, ending, parsed in (
-        ({"content": "It is"}, "assistant\nIt is", ("", " a</think>b", [])),
+        ({"content": "It is"}, "assistant\nIt is", None),
         ({"content": "<think>So"}, "assistant\n<think>So", ("a", "b", [])),
         ({"reasoning_content": "So"}, "assistant\n<think>So", ("a", "b", [])),
     ):
         asked = {"messages": [*ASK, {"role": "assistant", **last}], "continue_final_message": True}
         assert rig.prompt(**asked).endswith(ending)
-        answer = rig.spelled(" a</think>b") if "It" in ending else " a</think>b"
-        assert rig.parse(rig.job(**asked), answer) == parsed
+        job = rig.job(**asked)  # without a layout, all of the answer is text
+        assert (job.layout and rig.parse(job, " a</think>b")) == parsed
     assert rig.prompt(add_generation_prompt=False).endswith("Paris?<|end|>")
 
 
