@@ -13,6 +13,7 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp
 
 import tandem
+from tandem.cluster.api import model_routes
 from tandem.cluster.api.anthropic import routes as anthropic_api
 from tandem.cluster.api.bounded_reads import BoundedBodies
 from tandem.cluster.api.openai import routes as openai_api
@@ -45,7 +46,7 @@ def make_app(gateway: Gateway) -> FastAPI:
         return Response(await gateway.metrics(), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
     app.add_middleware(BoundedBodies, budget=gateway.bodies)
-    for api in (openai_api, responses_api, anthropic_api, tokens_api):
+    for api in (openai_api, responses_api, anthropic_api, model_routes, tokens_api):
         app.include_router(api.routes(gateway))
     openai_api.install(app, gateway)
     return app

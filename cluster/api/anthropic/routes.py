@@ -9,9 +9,11 @@ from tandem.cluster.api.anthropic.replies import MessageReply
 from tandem.cluster.api.http.exchange import Api, Exchange
 from tandem.cluster.gateway.gateway import Gateway
 
+KEY_HEADER = "x-api-key"
+
 
 def routes(gateway: Gateway) -> fastapi.APIRouter:
-    api = Api(gateway, fastapi.APIRouter(), "Anthropic", as_body, key_header="x-api-key")
+    api = Api(gateway, fastapi.APIRouter(), "Anthropic", as_body, key_header=KEY_HEADER)
 
     @api.post("/v1/messages", MessageBody)
     async def create_message(exchange: Exchange[MessageBody]) -> Response:

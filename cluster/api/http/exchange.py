@@ -115,25 +115,32 @@ class Api:
             async def serve(http: fastapi.Request) -> Response:
                 return await self._serve(http, kind, route)
 
-            # These are for the OpenAPI document; the gateway does the checking.
-            keys: list[Any] = [HTTPBearer(auto_error=False)]
-            keys += [APIKeyHeader(name=self.key_header, auto_error=False)] if self.key_header else []
             self.router.post(
                 path,
                 name=route.__name__,
                 description=route.__doc__,
                 tags=[self.name],
-                dependencies=list(map(fastapi.Depends, keys)),
+                dependencies=self.declared_keys(),
                 openapi_extra=documented(kind, self.gateway.model),
             )(serve)
 
         return add
 
+    def declared_keys(self) -> list[Any]:
+        """These are for the OpenAPI document; `authorize` does the checking."""
+        keys: list[Any] = [HTTPBearer(auto_error=False)]
+        keys += [APIKeyHeader(name=self.key_header, auto_error=False)] if self.key_header else []
+        return list(map(fastapi.Depends, keys))
+
+    def authorize(self, http: fastapi.Request) -> None:
+        key = self.key_header and http.headers.get(self.key_header)
+        self.gateway.authorize(f"Bearer {key}" if key else http.headers.get("authorization"))
+
     def refuse_below(self, path: str, reason: str) -> None:
         """Give 404 for whatever no earlier route takes, at `path` and below it."""
 
         async def refuse(http: fastapi.Request) -> Response:
-            return self._refusal(NotFound(f"{http.method} {quote(http.url.path)} is not a route: {reason}"))
+            return self.refusal(NotFound(f"{http.method} {quote(http.url.path)} is not a route: {reason}"))
 
         methods = ["GET", "POST", "PUT", "PATCH", "DELETE"]
         self.router.add_api_route(path + "/{rest:path}", refuse, methods=methods, include_in_schema=False)
@@ -150,22 +157,21 @@ class Api:
         with ExitStack() as closing:
             exchange: Exchange[B] = Exchange(self.gateway, closing)
             try:
-                key = self.key_header and http.headers.get(self.key_header)
-                self.gateway.authorize(f"Bearer {key}" if key else http.headers.get("authorization"))
+                self.authorize(http)
                 with self.gateway.counting_refusals():
                     data = await read_body(http)
                 return await while_connected(http.receive, work(data))
             except RequestError as error:
-                return self._refusal(renamed(error, exchange.names))
+                return self.refusal(renamed(error, exchange.names))
             except ClientDisconnect:
                 return Response(status_code=499)
             except Exception as error:
                 log.exception("an HTTP request failed")
                 failure = RequestError(f"the server failed with {type(error).__name__}: see its log")
                 self.gateway.count_refusal(failure)
-                return self._refusal(failure)
+                return self.refusal(failure)
 
-    def _refusal(self, error: RequestError) -> Response:
+    def refusal(self, error: RequestError) -> Response:
         return JSONResponse(self.error_body(error), status := status_of(error), HEADERS.get(status))
 
 

@@ -1,18 +1,16 @@
 """OpenAI's HTTP API. It turns a body into the one `Request`, and the gateway's answer into OpenAI's shapes."""
 
 import asyncio
-import time
 from collections.abc import AsyncIterator, Sequence
 from typing import Any
 
 import fastapi
 from fastapi.responses import JSONResponse, Response
-from fastapi.security import HTTPBearer
 from starlette.exceptions import HTTPException
 
 from tandem.cluster.answer import Answer, Usage
 from tandem.cluster.api.http.errors import renamed
-from tandem.cluster.api.http.exchange import Api, Exchange, check_model
+from tandem.cluster.api.http.exchange import Api, Exchange
 from tandem.cluster.api.http.transport import event, large_json
 from tandem.cluster.api.openai.bodies import Body, ChatBody, CompletionBody
 from tandem.cluster.api.openai.errors import describe, error_body, error_response
@@ -22,19 +20,10 @@ from tandem.cluster.gateway.gateway import Gateway
 from tandem.cluster.gateway.stream import Stream, read_whole
 from tandem.workers.errors import RequestError, quote
 
-_declare_key = HTTPBearer(auto_error=False)  # for the OpenAPI document; the gateway does the checking
-
 
 def routes(gateway: Gateway) -> fastapi.APIRouter:
-    router, started = fastapi.APIRouter(), int(time.time())
+    router = fastapi.APIRouter()
     api = Api(gateway, router, "OpenAI", lambda error: describe(error)[1])
-    keyed: dict[str, Any] = {"dependencies": [fastapi.Depends(_declare_key)], "tags": ["OpenAI"]}
-
-    def describe_model(http: fastapi.Request, name: str | None = None) -> dict[str, Any]:
-        gateway.authorize(http.headers.get("authorization"))
-        check_model(gateway, name)
-        about = {"id": gateway.model, "object": "model", "created": started, "owned_by": "tandem"}
-        return {**about, "max_model_len": gateway.preprocessor.max_context}
 
     async def create_chat_completion(exchange: Exchange[ChatBody]) -> Response:
         return await _complete(gateway, exchange)
@@ -45,15 +34,6 @@ def routes(gateway: Gateway) -> fastapi.APIRouter:
     @api.post("/v1/completions", CompletionBody)
     async def create_completion(exchange: Exchange[CompletionBody]) -> Response:
         return await _complete(gateway, exchange)
-
-    @router.get("/models", **keyed)
-    @router.get("/v1/models", **keyed)
-    async def list_models(http: fastapi.Request) -> Response:
-        return JSONResponse({"object": "list", "data": [describe_model(http)]})
-
-    @router.get("/v1/models/{model:path}", **keyed)
-    async def retrieve_model(http: fastapi.Request, model: str) -> Response:
-        return JSONResponse(describe_model(http, model))
 
     @router.get("/health")
     async def health() -> Response:

@@ -11,7 +11,7 @@ from tandem.cluster.api.http.bodies import Body, Json, Names, with_fields
 from tandem.cluster.api.http.exchange import Api, Exchange
 from tandem.cluster.api.http.transport import large_json
 from tandem.cluster.api.openai.bodies import ChatBody, ChatMessage, Tool
-from tandem.cluster.api.openai.errors import as_body
+from tandem.cluster.api.openai.errors import describe
 from tandem.cluster.gateway.gateway import Gateway
 from tandem.workers import limits
 from tandem.workers.checkpoint.model_info import ModelInfo
@@ -48,7 +48,6 @@ class TokenizeBody(_TemplateFields, Body):
         except ValidationError as error:
             raise invalid(error) from None
         names["allowed_tools"] = "tool_choice"
-        names |= {f"tools.{index}.parameters_json": f"tools.{index}.function" for index in range(len(body.tools))}
         return body.request_fields() | {"add_special_tokens": self.add_special_tokens}
 
 
@@ -57,7 +56,7 @@ class DetokenizeBody(Body):
 
 
 def routes(gateway: Gateway) -> fastapi.APIRouter:
-    api = Api(gateway, fastapi.APIRouter(), "Tokens", as_body)
+    api = Api(gateway, fastapi.APIRouter(), "Tokens", lambda error: describe(error)[1])
 
     @api.post("/tokenize", TokenizeBody)
     async def tokenize(exchange: Exchange[TokenizeBody]) -> Response:

@@ -8,6 +8,7 @@ import socket
 from urllib.parse import urlsplit
 
 import anthropic
+import openai
 import pytest
 import requests
 from anthropic.types import ErrorResponse
@@ -186,3 +187,31 @@ def test_no_page_is_allowed_by_default(smol_server):
         "access-control-allow-origin"
         not in requests.get(f"{smol_server.http}/health", headers={"origin": PAGE}).headers
     )
+
+
+def test_each_sdk_lists_the_model_with_its_own_header_and_in_its_own_shape(server, tiny_model):
+    theirs = anthropic.Anthropic(base_url=server.http, api_key=KEY, max_retries=0).models
+    [listed] = theirs.list()
+    about = anthropic.types.ModelInfo.model_validate(theirs.with_raw_response.retrieve(tiny_model).http_response.json())
+    assert (listed.id, listed.to_dict()) == (tiny_model, about.to_dict())
+    [ours] = openai.OpenAI(base_url=f"{server.http}/v1", api_key=KEY, max_retries=0).models.list()
+    assert (ours.id, ours.object, ours.max_model_len) == (tiny_model, "model", about.max_input_tokens)
+    with pytest.raises(anthropic.NotFoundError) as refusal:
+        theirs.retrieve("other")
+    assert ErrorResponse.model_validate(refusal.value.body).error.type == "not_found_error"
+    with pytest.raises(anthropic.AuthenticationError, match="x-api-key"):
+        anthropic.Anthropic(base_url=server.http, api_key="wrong", max_retries=0).models.list()
+    for path in ("/models", "/v1/models", "/v1/models/other"):
+        assert requests.get(server.http + path).json()["error"]["code"] == "invalid_api_key"
+
+
+@pytest.mark.parametrize("path", ["/tokenize", "/v1/chat/completions"])
+def test_a_fault_in_a_call_or_a_tool_is_named_by_its_place_in_the_body(server, path):
+    long = "a" * (limits.MAX_PROMPT_CHARS + 1)
+    call = {"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": long}}]}
+    tool = {"type": "function", "function": {"name": "f", "parameters": {"title": long}}}
+    for body, field in (
+        ({"messages": [*user("a"), call]}, "messages.1.tool_calls.0.function.arguments"),
+        ({"messages": user("a"), "tools": [tool]}, "tools.0.function.parameters"),
+    ):
+        assert requests.post(server.http + path, json=body, headers=BEARER).json()["error"]["param"] == field
