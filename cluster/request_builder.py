@@ -55,7 +55,10 @@ def parse_request(fields: Mapping[str, Any]) -> Request:
             given[name] = json_text(name, given[name])
     for name, most, convert in (("messages", limits.MAX_MESSAGES, _message), ("tools", limits.MAX_TOOLS, _tool)):
         if isinstance(given.get(name), list | tuple) and len(given[name]) <= most:
-            given[name] = [convert(_set_fields(each)) if isinstance(each, Mapping) else each for each in given[name]]
+            given[name] = [
+                convert(_set_fields(each), f"{name}.{index}") if isinstance(each, Mapping) else each
+                for index, each in enumerate(given[name])
+            ]
     if isinstance(choice := given.get("tool_choice"), Mapping):
         given["tool_choice"] = _function(choice).get("name", choice)
     processors = given.get("processors")
@@ -92,24 +95,24 @@ def _function(entry: Mapping[str, Any]) -> dict[str, Any]:
     return _set_fields({**{key: entry[key] for key in entry if key not in ("type", "function")}, **inner})
 
 
-def _tool(entry: dict[str, Any]) -> dict[str, Any]:
+def _tool(entry: dict[str, Any], path: str) -> dict[str, Any]:
     tool = _function(entry)
     if "parameters" in tool and "parameters_json" not in tool:
         schema = tool.pop("parameters")
         is_class = isinstance(schema, type) and issubclass(schema, BaseModel)
-        tool["parameters_json"] = json_text("tools", _closed_schema(schema) if is_class else schema)
+        tool["parameters_json"] = json_text(f"{path}.parameters", _closed_schema(schema) if is_class else schema)
     return tool
 
 
-def _message(message: dict[str, Any]) -> dict[str, Any]:
+def _message(message: dict[str, Any], path: str) -> dict[str, Any]:
     parts = message.get("content")
     if isinstance(parts, list):
-        message["content"] = joined_text(parts, "messages")
+        message["content"] = joined_text(parts, f"{path}.content")
     if isinstance(calls := message.get("tool_calls"), list | tuple) and len(calls) <= limits.MAX_TOOLS:
         message["tool_calls"] = [_function(call) if isinstance(call, Mapping) else call for call in calls]
-        for call in message["tool_calls"]:
+        for index, call in enumerate(message["tool_calls"]):
             if isinstance(call, dict) and isinstance(call.get("arguments"), Mapping):
-                call["arguments"] = json_text("messages", call["arguments"])
+                call["arguments"] = json_text(f"{path}.tool_calls.{index}.arguments", call["arguments"])
     return message
 
 

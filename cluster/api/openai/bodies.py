@@ -80,6 +80,7 @@ class ChatMessage(Echoed):
     reasoning_content: str = Field(default="", validation_alias=AliasChoices("reasoning_content", "reasoning"))
     tool_calls: Many[ToolCall] = Field(default=[], max_length=limits.MAX_TOOLS)
     tool_call_id: str = ""
+    refusal: str = ""
     audio: None = None
     function_call: None = None
 
@@ -326,7 +327,10 @@ class ChatBody(Body, _ChatFields, ChatDialects):
 
 def _message(message: ChatMessage) -> dict[str, Any]:
     calls = [{"id": call.id, **dict(call.function)} for call in message.tool_calls]
-    return message.model_dump(exclude_unset=True, exclude={"tool_calls"}) | {"tool_calls": calls}
+    fields = message.model_dump(exclude_unset=True, exclude={"tool_calls", "refusal"}) | {"tool_calls": calls}
+    if message.refusal:
+        fields["content"] = "\n".join(filter(None, (message.content, message.refusal)))
+    return fields
 
 
 def _list_of_prompts(prompt: Any) -> Any:

@@ -96,14 +96,19 @@ class Chat:
             prompt.encode()
         except UnicodeEncodeError:  # JSON text can spell one, as in an earlier call's arguments
             raise InvalidRequest("must not hold half of a surrogate pair", "messages") from None
+        is_closed = prompt.rstrip().endswith(closing) and not self.format.answer_openings
+        if starts_over and last.reasoning_content and (is_closed or not self.thinks):
+            cause = "thinking is off; set reasoning_effort" if self.thinks else "this model does not think"
+            raise InvalidRequest(
+                f"the thought cannot be continued: {cause}", f"messages.{len(messages)}.reasoning_content"
+            )
         if not self.thinks:
             return prompt, False, False
         if continues:
             tail = prompt[-len(last.content) - len(opening) - 2 :]
             return prompt, tail.rfind(opening.strip()) > tail.rfind(closing), False
         is_open = prompt.rstrip().endswith(opening.strip())
-        is_closed = prompt.rstrip().endswith(closing) and not self.format.answer_openings
-        if starts_over and last.reasoning_content and not is_closed:
+        if starts_over and last.reasoning_content:
             return prompt + ("" if is_open else opening) + last.reasoning_content, True, False
         if is_open and request.reasoning_effort == "none":  # a template without a switch
             return prompt + closing, False, False

@@ -83,7 +83,8 @@ class TurnWriter:
         """A turn with calls, and their results."""
         calls = message.tool_calls
         places = {call.id: place for place, call in enumerate(calls)}
-        if len(places) == len(calls) and all(result.tool_call_id in places for result in results):
+        has_ids = len(places) == len(calls) and all(result.tool_call_id in places for result in results)
+        if has_ids:
             results = sorted(results, key=lambda result: places[result.tool_call_id])  # most templates print no ids
         if not self._passes_calls:
             return [turn("assistant", self._as_text(message, is_current)), *self._results(results, calls, after)]
@@ -96,7 +97,10 @@ class TurnWriter:
             return [written | {"tool_calls": shown}, *self._results(results, calls, after)]
         turns = []
         for place, call in enumerate(calls):
-            own = results[place : place + 1] if place < len(calls) - 1 else results[place:]
+            if has_ids:
+                own = [result for result in results if result.tool_call_id == call.id]
+            else:
+                own = results[place : place + 1] if place < len(calls) - 1 else results[place:]
             turns += [written | {"tool_calls": [shown[place]]}, *self._results(own, [call], after)]
             written = turn("assistant", "")
         return turns

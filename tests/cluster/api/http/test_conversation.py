@@ -122,3 +122,10 @@ def test_a_limit_on_the_turns_names_the_place_in_the_body():
         request_of(ResponseBody, instructions="!", input=[ASK] * limits.MAX_MESSAGES)
     with pytest.raises(InvalidRequest, match=r"^input.2: .* at most 4194304 characters"):
         request_of(ResponseBody, instructions="!", input=[ASK, call_item(), result_item(output="a" * (2**22 + 1))])
+
+
+def test_an_earlier_refusal_reaches_the_model_as_text():
+    chat = request_of(ChatBody, messages=[ASK, {"role": "assistant", "content": None, "refusal": "No."}, ASK])
+    item = {"role": "assistant", "content": [{"type": "refusal", "refusal": "No."}]}
+    for request in (chat, request_of(ResponseBody, input=[ASK, item, ASK])):
+        assert [message.content for message in request.messages] == ["?", "No.", "?"]

@@ -201,6 +201,17 @@ def test_the_format_and_the_template_can_be_named(tmp_path):
             Rig(PLAIN, **settings_)
 
 
+def test_an_installed_plugins_format_is_recognised_and_can_be_named(tmp_path, monkeypatch):
+    source = template("<run>{{ f.name }} {{ f.arguments | tojson }}</run>", thought=ACME.thought)
+    assert Rig(source).chat.format.name == "tandem"
+    (about := tmp_path / "acme-1.dist-info").mkdir()
+    (about / "METADATA").write_text("Name: acme\nVersion: 1\n")
+    (about / "entry_points.txt").write_text(f"[tandem.chat_formats]\nacme = {__name__}:ACME\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    assert Rig(source).chat.describe() == "acme, with reasoning"
+    assert Rig(PLAIN, chat_format="acme").chat.format == ACME
+
+
 @pytest.mark.parametrize("name", ["hermes", "qwen3_coder", "gemma4"])
 @pytest.mark.parametrize(
     ("schema", "named"),

@@ -72,9 +72,14 @@ def test_what_cannot_be_shown_is_refused_by_name():
     rig = Rig(skipping("message.role == 'context'"))
     assert "said 1." in rig.prompt(said("user", "document"))
     broken = {"role": "assistant", "tool_calls": [{"name": "f", "arguments": '{"a": "\\ud800"}'}]}
+    thought = {"messages": [*ASK, {"role": "assistant", "reasoning_content": "So"}], "continue_final_message": True}
     for source, fields, field in (
         (rig, {"messages": said("user", "context")}, "messages.1.role"),
-        (rig, {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "messages"),
+        (rig, {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "messages.0.content"),
+        (rig, {"tools": [*TOOLS, {"name": "f", "parameters": {"enum": {1}}}]}, "tools.2.parameters"),
+        (rig, {"messages": [*ASK, *exchange([("f", {"a": {1}})])]}, "messages.1.tool_calls.0.arguments"),
+        (rig, thought, "messages.1.reasoning_content"),
+        (Rig(HERMES), thought | {"reasoning_effort": "none"}, "messages.1.reasoning_content"),
         (rig, {"chat_template_kwargs": {"chat_template": "{{ 1 }}"}}, "chat_template_kwargs"),
         (rig, {"chat_template_kwargs": "[]"}, "chat_template_kwargs"),
         (rig, {"continue_final_message": True, "add_generation_prompt": True}, "add_generation_prompt"),
@@ -116,3 +121,13 @@ def test_special_tokens_and_stop_strings_can_be_kept_in_an_answer_that_is_parsed
         ({"stop": ".", "include_stop_str_in_output": True}, ("ab", "c d.")),
     ):
         assert rig.parse(rig.job(**fields), answer) == (*parsed, [])
+
+
+def test_a_result_follows_its_own_call_where_a_turn_has_one_call():
+    rig, (call, first, second) = Rig(BY_FORMAT["llama3"]), exchange()
+    for results, order in (
+        ([second], ['"days": 2', '"time", "parameters"', "result of time"]),
+        ([first, first | {"content": "and more"}, second], ["result of weather", "and more", '"time", "parameters"']),
+    ):
+        places = list(map(rig.prompt([*ASK, call, *results]).index, order))
+        assert places == sorted(places)
