@@ -42,6 +42,7 @@ T = TypeVar("T")
 # A request with more text than this gets separate threads, so it delays no plain one.
 LIGHT_CHARS = 8192
 LONG_CHARS = 2**18  # and one with more than this, which takes seconds, delays only others like it
+ITEM_CHARS = 16  # what a chat template adds for a message or a call, at the least
 
 
 class Gateway:
@@ -246,7 +247,14 @@ class Gateway:
 
 
 def _size(request: Request) -> int:
-    return len(request.prompt or "") + len(request.prediction) + sum(message.size for message in request.messages)
+    """About the characters that are rendered and tokenized."""
+    size = len(request.prompt or "") + len(request.prediction) + len(request.chat_template_kwargs or "")
+    size += sum(len(tool.description) + len(tool.parameters_json) for tool in request.tools)
+    for message in request.messages:
+        size += (
+            message.size + len(message.name) + len(message.tool_call_id) + ITEM_CHARS * (1 + len(message.tool_calls))
+        )
+    return size
 
 
 async def _run(executor: ThreadPoolExecutor, work: Callable[[Request], T], request: Request) -> T:

@@ -6,6 +6,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Generic, TypeVar
 
 import fastapi
@@ -17,7 +18,7 @@ from tandem.cluster.answer import LARGE_ANSWER, Answer
 from tandem.cluster.api.http.blocks import BlockReply
 from tandem.cluster.api.http.bodies import Body, Json, Names, documented
 from tandem.cluster.api.http.errors import HEADERS, NotFound, UnknownModel, renamed, status_of
-from tandem.cluster.api.http.transport import EventStream, read_body, typed_event, while_connected
+from tandem.cluster.api.http.transport import EventStream, read_body, typed_event, while_connected, write_in_thread
 from tandem.cluster.gateway.body_budget import SMALL_BODY_BYTES
 from tandem.cluster.gateway.gateway import Gateway
 from tandem.cluster.gateway.stream import Stream, read_whole
@@ -76,7 +77,8 @@ class Exchange(Generic[B]):
         [stream] = await self.open()
         reply = make_reply(self.body, stream, self._gateway)
         if not streamed:
-            content = await asyncio.to_thread(reply.whole, await read_whole(stream, stream))
+            whole = await read_whole(stream, stream)
+            content = await write_in_thread(whole.size, partial(reply.whole, whole))
             return Response(content, media_type="application/json")
         first = await anext(stream)  # until the first token, an error can still have its own status
         return self.event_stream(self._events(reply, first, stream))
@@ -91,13 +93,14 @@ class Exchange(Generic[B]):
                 # The first and the last events may repeat the request, and the last the whole answer.
                 repeats = part is first or part.usage
                 if part.size > LARGE_ANSWER or (repeats and (self._is_large or reply.size > LARGE_ANSWER)):
-                    yield await asyncio.to_thread(encode, reply.events(part), True)
+                    size = part.size + (reply.size if repeats else 0)
+                    yield await write_in_thread(size, partial(encode, reply.events(part), True))
                 elif text := encode(reply.events(part), False):
                     yield text
                 part = await anext(stream, None)
         except RequestError as error:
             stream.close(error.code)
-            yield await asyncio.to_thread(encode, reply.failure(renamed(error, self.names)), True)
+            yield await write_in_thread(reply.size, partial(encode, reply.failure(renamed(error, self.names)), True))
 
 
 @dataclass(frozen=True, slots=True)

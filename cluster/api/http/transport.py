@@ -1,7 +1,10 @@
 """The HTTP under every API: a bounded body, server-sent events, and work that stops when its client leaves."""
 
+import asyncio
+import io
 import json
 from collections.abc import AsyncIterator, Callable, Coroutine
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
 from fastapi import Request
@@ -15,6 +18,9 @@ from tandem.workers import limits
 from tandem.workers.errors import quote
 
 Result = TypeVar("Result")
+
+HUGE_REPLY = 2**15  # tokens and logprobs
+_huge_replies = ThreadPoolExecutor(1, "huge-replies")
 
 
 async def read_body(http: Request) -> bytes:
@@ -40,9 +46,17 @@ async def while_connected(receive: Receive, work: Coroutine[Any, Any, Result]) -
     return await race(work, leaves())
 
 
+async def write_in_thread(size: int, write: Callable[[], Result]) -> Result:
+    """A huge reply takes seconds and much memory, so they go one at a time, on a thread that no other request needs."""
+    return await asyncio.get_running_loop().run_in_executor(_huge_replies if size > HUGE_REPLY else None, write)
+
+
 def large_json(payload: object) -> bytes:
     """For a thread. `json.dumps` is quicker, but holds the GIL from start to end."""
-    return "".join(json.JSONEncoder(separators=(",", ":"), allow_nan=False).iterencode(payload)).encode()
+    written = io.BytesIO()  # `join` would first hold every value as an object of its own
+    for piece in json.JSONEncoder(separators=(",", ":"), allow_nan=False).iterencode(payload):
+        written.write(piece.encode())
+    return written.getvalue()
 
 
 def typed_event(payload: dict[str, Any], large: bool = False) -> str:

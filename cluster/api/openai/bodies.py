@@ -8,6 +8,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar, get_origin
 
 from pydantic import AliasChoices, BeforeValidator, Field, PrivateAttr, create_model, model_validator
 from pydantic.fields import FieldInfo
+from pydantic_core import to_json
 
 from tandem.cluster.api.http import bodies as http
 from tandem.cluster.api.http.bodies import Echoed, Json, Names, Part
@@ -370,4 +371,13 @@ class CompletionBody(Body):
         return fields
 
     def _build(self, fields: Json, names: Names) -> list[Request]:
-        return [build_request(prompt, fields) for prompt in self.prompt]
+        """The requests share their other fields here, but each is checked and sent to a worker with a copy."""
+        first, others = build_request(self.prompt[0], fields), self.prompt[1:]
+        if others and (size := len(self.prompt) * len(to_json(fields))) > limits.MAX_MESSAGE_BYTES:
+            raise InvalidRequest(
+                f"the other fields count once for each prompt, and must be at most {limits.MAX_MESSAGE_BYTES} bytes "
+                f"in all (got {size}): send fewer prompts",
+                "prompt",
+            )
+        alone = (build_request(prompt, {}) for prompt in others)
+        return [first, *(first.model_copy(update={name: getattr(each, name) for name in INPUTS}) for each in alone)]

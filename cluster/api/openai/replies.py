@@ -8,13 +8,15 @@ from dataclasses import astuple, dataclass, replace
 from itertools import accumulate
 from typing import Any, ClassVar
 
-from tandem.cluster.answer import LARGE_ANSWER, Answer, Choice, Usage, finite
+from tandem.cluster.answer import Answer, Choice, Usage, finite
 from tandem.cluster.api.http.bodies import Json
 from tandem.cluster.api.openai.bodies import Body, ChatBody, CompletionBody
 from tandem.workers import limits
 from tandem.workers.errors import InvalidRequest
 from tandem.workers.protocol import Logprob
 from tandem.workers.request import ToolCall
+
+_ECHOED_BYTES_PER_TOKEN = 64  # that take about as long to write
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,6 +40,8 @@ class Reply(ABC):
         self._completion_tokens = 0
         self._prompts: Sequence[Prompt] = ()
         self._prompt_size = 0  # the prompts' tokens and logprobs that the reply holds
+        self._echo = ""  # of a conversation
+        self._echoed_bytes = 0
         self._scores: dict[int, list[Logprob]] = defaultdict(list)  # by prompt
 
     def begin(self, prompts: Sequence[Prompt]) -> None:
@@ -51,11 +55,19 @@ class Reply(ABC):
                 f"{self._prompt_size}): send fewer prompts, lower n or the alternatives, or use a gRPC stream",
                 "prompt_logprobs" if body.prompt_logprobs is not None else "echo" if body.echo else "return_token_ids",
             )
+        self._echoed_bytes = self._body.n * sum(len((prompt.echo or self._echo).encode()) for prompt in prompts)
+        if self._echoed_bytes > limits.MAX_MESSAGE_BYTES:
+            raise InvalidRequest(
+                f"a reply repeats at most {limits.MAX_MESSAGE_BYTES} bytes of its prompts, counted once for each "
+                f"choice (got {self._echoed_bytes}): send fewer prompts, or lower n",
+                "echo",
+            )
 
-    def is_large(self, part: Answer) -> bool:
-        """Whether writing it would stall the event loop."""
-        begins = self._prompt_size and any(choice.index not in self._begun for choice in part.choices)
-        return part.size + (self._prompt_size if begins else 0) > LARGE_ANSWER
+    def size(self, part: Answer) -> int:
+        """The work of writing it, in tokens and logprobs."""
+        opening = self._prompt_size + self._echoed_bytes // _ECHOED_BYTES_PER_TOKEN
+        begins = opening and any(choice.index not in self._begun for choice in part.choices)
+        return part.size + (opening if begins else 0)
 
     def whole(self, answer: Answer) -> Json:
         self._keep_scores(answer)
@@ -96,7 +108,7 @@ class Reply(ABC):
 
     def _keep_scores(self, part: Answer) -> None:
         for choice in part.choices:
-            if choice.prompt_logprobs:
+            if choice.prompt_logprobs and self._size_per_prompt_token():
                 self._scores[choice.index // self._body.n] += choice.prompt_logprobs
 
     def _about_prompt(self, position: int) -> Json:

@@ -2,16 +2,17 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Sequence
+from functools import partial
 from typing import Any
 
 import fastapi
 from fastapi.responses import JSONResponse, Response
 from starlette.exceptions import HTTPException
 
-from tandem.cluster.answer import Answer, Usage
+from tandem.cluster.answer import LARGE_ANSWER, Answer, Usage
 from tandem.cluster.api.http.errors import renamed
 from tandem.cluster.api.http.exchange import Api, Exchange
-from tandem.cluster.api.http.transport import event, large_json
+from tandem.cluster.api.http.transport import event, large_json, write_in_thread
 from tandem.cluster.api.openai.bodies import Body, ChatBody, CompletionBody
 from tandem.cluster.api.openai.errors import describe, error_body, error_response
 from tandem.cluster.api.openai.replies import Prompt, Reply, renumbered, reply_to
@@ -77,8 +78,8 @@ async def _complete(gateway: Gateway, exchange: Exchange[Any]) -> Response:
     parts = aiter(streams[0]) if len(streams) == 1 else _interleaved([aiter(each) for each in streams], body.n)
     if not body.stream:
         whole = await read_whole(parts, *streams)
-        if reply.is_large(whole):
-            content = await asyncio.to_thread(lambda: large_json(reply.whole(whole)))
+        if (size := reply.size(whole)) > LARGE_ANSWER:
+            content = await write_in_thread(size, lambda: large_json(reply.whole(whole)))
             return Response(content, media_type="application/json")
         return await asyncio.to_thread(lambda: JSONResponse(reply.whole(whole)))
     first = await anext(parts)  # until the first piece, an error can still have its own status
@@ -88,8 +89,8 @@ async def _complete(gateway: Gateway, exchange: Exchange[Any]) -> Response:
         part: Answer | None = first
         try:
             while part is not None:
-                if reply.is_large(part):
-                    chunks = await asyncio.to_thread(_large_events, reply, part, prompt_tokens)
+                if (size := reply.size(part)) > LARGE_ANSWER:
+                    chunks = await write_in_thread(size, partial(_large_events, reply, part, prompt_tokens))
                 else:
                     chunks = "".join(map(event, reply.chunks(part, prompt_tokens)))
                 if chunks:

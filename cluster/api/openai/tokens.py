@@ -9,7 +9,7 @@ from pydantic import Field, SkipValidation, ValidationError
 
 from tandem.cluster.api.http.bodies import Body, Json, Names, with_fields
 from tandem.cluster.api.http.exchange import Api, Exchange
-from tandem.cluster.api.http.transport import large_json
+from tandem.cluster.api.http.transport import large_json, write_in_thread
 from tandem.cluster.api.openai.bodies import ChatBody, ChatMessage, Tool
 from tandem.cluster.api.openai.errors import describe
 from tandem.cluster.gateway.gateway import Gateway
@@ -63,7 +63,7 @@ def routes(gateway: Gateway) -> fastapi.APIRouter:
         """The ids that the model would be given, whether or not they fit the context."""
         ids = await exchange.tokenize()
         reply = {"tokens": ids, "count": len(ids), "max_model_len": gateway.preprocessor.max_context}
-        return Response(await exchange.in_thread(lambda: large_json(reply)), media_type="application/json")
+        return Response(await write_in_thread(len(ids), lambda: large_json(reply)), media_type="application/json")
 
     @api.post("/detokenize", DetokenizeBody)
     async def detokenize(exchange: Exchange[DetokenizeBody]) -> Response:

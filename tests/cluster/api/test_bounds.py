@@ -3,16 +3,20 @@
 import asyncio
 import json
 import threading
+import tracemalloc
 from types import SimpleNamespace
 from unittest.mock import Mock
 
 import pytest
 from pydantic import ValidationError
 
-from tandem.cluster.api.http.transport import large_json
+from tandem.cluster.answer import LARGE_ANSWER, Answer, Choice
+from tandem.cluster.api.http.transport import HUGE_REPLY, large_json, write_in_thread
 from tandem.cluster.api.http_server import make_app
 from tandem.cluster.api.openai.bodies import ChatBody, CompletionBody
+from tandem.cluster.api.openai.replies import Prompt, reply_to
 from tandem.cluster.gateway.gateway import Gateway
+from tandem.cluster.request_builder import build_request
 from tandem.cluster.settings import Settings
 from tandem.workers.errors import InvalidRequest
 from tandem.workers.processors.grammar import guard
@@ -48,6 +52,86 @@ def test_an_n_of_thousands_of_digits_is_a_plain_refusal():
 def test_a_large_answer_is_the_same_json():
     payload = {"text": "\u00e9\n", "logprobs": [-0.5, None]}
     assert json.loads(large_json(payload)) == payload
+
+
+def test_writing_a_large_answer_takes_memory_for_its_bytes_and_not_for_each_value():
+    ids = [1000] * 20_000
+    tracemalloc.start()
+    try:
+        size = len(large_json({"tokens": ids}))
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert peak < 3 * size
+
+
+def test_huge_replies_are_written_one_at_a_time_and_delay_no_other():
+    release, begun = threading.Event(), []
+
+    def write():
+        begun.append(1)
+        release.wait(30)
+
+    async def scenario():
+        huge = [asyncio.create_task(write_in_thread(HUGE_REPLY + 1, write)) for _ in range(40)]
+        try:
+            while not begun:
+                await asyncio.sleep(0.01)
+            assert await asyncio.wait_for(write_in_thread(HUGE_REPLY, lambda: len(begun)), 20) == 1
+        finally:
+            release.set()
+            await asyncio.gather(*huge)
+
+    asyncio.run(scenario())
+
+
+@pytest.mark.parametrize("chat", [False, True])
+def test_an_echo_counts_once_for_each_choice(chat):
+    text = "é" * 2**17
+
+    def begin(n):
+        fields = {"messages": [{"role": "assistant", "content": text}]} if chat else {"prompt": text}
+        body = (ChatBody if chat else CompletionBody).model_validate(fields | {"echo": True, "n": n})
+        reply = reply_to(body, "model", ())
+        reply.begin([Prompt([1], body.known_echo(request)) for request in body.requests({})])
+        return reply
+
+    assert begin(64).size(Answer(choices=[Choice()])) > LARGE_ANSWER
+    with pytest.raises(InvalidRequest, match=r"^echo: .*at most 16777216 bytes"):
+        begin(65)
+
+
+def test_a_list_of_prompts_shares_its_other_fields_and_counts_them_once_for_each():
+    prompts, fields = ["a", [1, 2], "b"], {"allowed_token_ids": [*range(1000)], "request_id": "r"}
+    requests = CompletionBody.model_validate({"prompt": prompts, **fields}).requests({})
+    alone = [CompletionBody.model_validate({"prompt": prompt, **fields}).requests({})[0] for prompt in prompts]
+    assert [request.model_dump() for request in requests] == [request.model_dump() for request in alone]
+    assert len({id(request.allowed_token_ids) for request in requests}) == 1
+    with pytest.raises(InvalidRequest, match=r"^prompt: must hold at least 1"):
+        CompletionBody.model_validate({"prompt": ["a", ""]}).requests({})
+    with pytest.raises(InvalidRequest, match=r"^prompt: .*at most 16777216 bytes"):
+        CompletionBody.model_validate({"prompt": ["a"] * 128, "prediction": "a" * 2**17}).requests({})
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"tools": [{"name": "f", "description": "a" * 2**18}]},
+        {"tools": [{"name": "f", "parameters": {"description": "a" * 2**18}}]},
+        {"chat_template_kwargs": {"documents": "a" * (2**18 - 20)}},
+        {"messages": [{"role": "user", "content": "", "name": "a" * 256}] * 1024},
+        {"messages": [{"role": "assistant", "tool_calls": [{"name": "f"}] * 128}] * 128},
+    ],
+    ids=["description", "parameters", "variables", "names", "calls"],
+)
+def test_whatever_makes_a_conversation_long_keeps_it_off_the_threads_of_short_ones(fields):
+    async def scenario():
+        gateway, _ = gateway_with_capacity(1)
+        gateway.preprocessor.tokenize = lambda _: threading.current_thread().name
+        options = HELLO | fields
+        return await gateway.tokenize(build_request(options.pop("messages"), options))
+
+    assert asyncio.run(scenario()).startswith("long-")
 
 
 def gateway_with_capacity(capacity):
