@@ -2,7 +2,7 @@
 
 import torch
 from tokenizers.decoders import DecodeStream
-from transformers import AutoModelForCausalLM, AutoTokenizer, DynamicCache
+from transformers import AutoModelForCausalLM, DynamicCache, PreTrainedTokenizerFast
 
 from tandem import Finished, FinishReason, Piece
 
@@ -14,7 +14,7 @@ class TransformersEngine:
     def setup(self, config):
         source = {"pretrained_model_name_or_path": config.model, "revision": config.revision or "main"}
         self.model = AutoModelForCausalLM.from_pretrained(**source, dtype=torch.float32, use_safetensors=True)
-        self.tokenizer, self.jobs = AutoTokenizer.from_pretrained(**source).backend_tokenizer, {}
+        self.tokenizer, self.jobs = PreTrainedTokenizerFast.from_pretrained(**source).backend_tokenizer, {}
         self.ends = torch.tensor(self.model.generation_config.eos_token_id)
 
     def add(self, job):

@@ -1,5 +1,6 @@
 """The example engine behind a server that asks for a key, and the Node client."""
 
+import json
 import runpy
 import shutil
 import subprocess
@@ -7,6 +8,7 @@ import subprocess
 import openai
 import pytest
 import requests
+from tokenizers import Tokenizer
 
 import tandem
 from benchmarks.support.server import ROOT
@@ -39,6 +41,15 @@ def test_the_example_engine_streams_the_greedy_answers_of_tandems_own(keyed, cli
 
 def test_the_example_engine_samples(keyed):
     assert len({keyed.generate("Once", temperature=50, max_tokens=4).text for _ in range(2)}) == 2
+
+
+def test_the_example_engine_decodes_as_tokenizer_json_says_whatever_class_the_model_names(tiny_model, tmp_path):
+    config = shutil.copytree(tiny_model, tmp_path / "model") / "tokenizer_config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"tokenizer_class": "LlamaTokenizerFast"}))
+    engine = runpy.run_path(ROOT / "examples/engine/transformers_engine.py")["TransformersEngine"]()
+    engine.setup(EngineConfig(model=str(config.parent)))
+    ids = Tokenizer.from_file(str(config.parent / "tokenizer.json")).encode("Hello big world").ids
+    assert engine.tokenizer.decode(ids) == "Hello big world"
 
 
 def test_the_example_engine_drops_a_cancelled_job(tiny_model):
