@@ -17,7 +17,7 @@ import tandem
 from benchmarks.comparison.contenders import WARM_UP, Llama, OpenVino, Tandem
 from benchmarks.comparison.plot import plot_ratios
 from benchmarks.comparison.results import Results, decode_rate, in_turns, prefill_rate, throughput
-from benchmarks.comparison.tuning import Trials, best, tune
+from benchmarks.comparison.tuning import DRAFTS, NGRAMS, Trials, best, tune
 from benchmarks.comparison.workloads import GREEDY, NOTICE, REWRITE, SAMPLED, STRUCTURED, asking, is_short, text_of
 from tandem.cluster.cli.bench.prompts import load_prompts
 from tandem.cluster.cli.bench.timing import Contender, Prompt, Timing, run, timed
@@ -36,7 +36,10 @@ FILES = {  # the peer's, of which each list holds one set of weights
 }
 MIXTURE, WITHOUT_SIBLING = "ibm-granite/granite-3.1-1b-a400m-instruct", "HuggingFaceTB/SmolLM3-3B"
 SHORT_SECTIONS = ("q4_k_m", "q4_0", "bf16")
-SECTIONS = (*SHORT_SECTIONS, "bf16_others", "int8", "mixture", "self_draft", "load", "openvino", "transformers", "hops")
+SECTIONS = (
+    *SHORT_SECTIONS,
+    *("long_context", "bf16_others", "int8", "mixture", "self_draft", "load", "openvino", "transformers", "hops"),
+)
 
 
 class Comparison:
@@ -50,15 +53,24 @@ class Comparison:
         self.record = self.results.record
 
     def q4_k_m(self) -> None:
-        self._same_file("Q4_K_M", long_context=True)
+        self._same_file("Q4_K_M")
 
     def q4_0(self) -> None:
-        self._same_file("Q4_0", long_context=not self.is_short)
+        self._same_file("Q4_0")
 
     def bf16(self) -> None:
         self._trials("16 bits")
         with Tandem(self.threads) as server:
             self._decode("16 bits", server, sampled=not self.is_short)
+
+    def long_context(self) -> None:
+        prompts = asking([self._long_prompt(4000, 5)], max_tokens=96, min_tokens=96)
+        for name in ("Q4_K_M", "Q4_0")[: self.settings]:
+            # Flash attention, which a short trial cannot tell from its absence, is its best here.
+            flags = [each.replace("-fa off", "-fa on") for each in best(self._trials(name), "decode", self.settings)]
+            with self._serving(name, str(self.folder / "draft-q8.gguf")) as server:
+                timings = self._against_llama(prompts, server, flags, context=4352)
+            self.record(f"{name}: decode at 4,000 tokens", decode_rate, *timings)
 
     def bf16_others(self) -> None:
         trials = self._trials("16 bits")
@@ -138,18 +150,12 @@ class Comparison:
             ours, local = in_turns(asking(self.short[:8], draft_tokens=3), server, timed(llm))
         self.record("16 bits: through gRPC and Ray", decode_rate, ours, {"in-process": local})
 
-    def _same_file(self, name: str, *, long_context: bool) -> None:
-        trials = self._trials(name)
+    def _same_file(self, name: str) -> None:
+        self._trials(name)
         with self._serving(name, str(self.folder / "draft-q8.gguf")) as server:
             self._decode(name, server, sampled=True)
             self._prefill(name, server)
             self._streams(name, server)
-            if long_context:
-                prompts = asking([self._long_prompt(4000, 5)], max_tokens=96, min_tokens=96)
-                # Flash attention, which a short trial cannot tell from its absence, is its best here.
-                settings = [flags.replace("-fa off", "-fa on") for flags in best(trials, "decode", self.settings)]
-                timings = self._against_llama(prompts, server, settings, context=4352)
-                self.record(f"{name}: decode at 4,000 tokens", decode_rate, *timings)
 
     def _decode(self, name: str, server: Tandem, *, sampled: bool) -> None:
         """Each prompt greedy and then sampled, so that a server finds it in its cache the second time."""
@@ -197,7 +203,8 @@ class Comparison:
     def _trials(self, name: str) -> Trials:
         tried = self.results.data["peer"]
         if name not in tried:
-            tried[name] = tune(self._llama, FILES[name], self._trial, drafts=name != "mixture")
+            drafts = [NGRAMS] if name == "mixture" else [NGRAMS, *DRAFTS[: 2 if self.is_short else None]]
+            tried[name] = tune(self._llama, FILES[name], drafts, self._trial)
             self.results.save()
         return tried[name]
 

@@ -9,18 +9,18 @@ from tandem.cluster.cli.bench.timing import Prompt, run
 from tandem.cluster.request_builder import conversation
 
 _DRAFT = "-md draft-q8.gguf --spec-draft-sampling probabilistic --spec-type draft-simple"
+NGRAMS = "--spec-default"
 DRAFTS = [
-    "--spec-default",  # n-grams
-    f"{_DRAFT} --spec-draft-n-max 3",
     f"{_DRAFT} --spec-draft-n-max 3 --spec-draft-p-min 0.5",
     f"{_DRAFT} --spec-draft-n-max 7 --spec-draft-p-min 0.75",
+    f"{_DRAFT} --spec-draft-n-max 3",
 ]
 PREFILL = Prompt("trial", conversation(NOTICE), GREEDY | {"max_tokens": 16})
 
 Trials = dict[str, dict[str, float]]  # for "prefill", "plain" and "decode": the rate of each set of flags
 
 
-def tune(start: Callable[[str], Llama], files: Sequence[str], prompts: Sequence[Prompt], *, drafts: bool) -> Trials:
+def tune(start: Callable[[str], Llama], files: Sequence[str], drafts: list[str], prompts: Sequence[Prompt]) -> Trials:
     """`files` hold the same weights. Drafts are tried on the best of them, with flash attention at its best."""
     trials: Trials = {"prefill": {}, "plain": {}, "decode": {}}
     for flags in (f"-m {file} -fa {flash}" for file in files for flash in ("on", "off")):
@@ -28,7 +28,7 @@ def tune(start: Callable[[str], Llama], files: Sequence[str], prompts: Sequence[
             timings = [llama(PREFILL)]
         trials["prefill"][flags], trials["plain"][flags] = prefill_rate(timings), decode_rate(timings)
     [plain] = best(trials, "plain")
-    for flags in (plain, *(f"{plain} {draft}" for draft in DRAFTS[: None if drafts else 1])):
+    for flags in (plain, *(f"{plain} {draft}" for draft in drafts)):
         with start(flags) as llama:
             trials["decode"][flags] = decode_rate(run(llama, prompts))
     return trials
