@@ -37,7 +37,7 @@ def test_granite_calls_a_tool_in_its_own_format():
         first = llm.chat(messages, tools=[WEATHER], temperature=0, max_tokens=40)
         print(first.message)
         assert (llm.chat_format, first.finish_reason) == ("granite", "tool_calls")
-        assert llm.tokenize("<|tool_call|>")[0] in first.token_ids
+        assert first.text == ""
         [call] = first.tool_calls
         assert (call.name, json.loads(call.arguments)) == ("get_weather", {"city": "Paris"})
         messages += [first.message, {"role": "tool", "tool_call_id": call.id, "content": '{"celsius": 21}'}]
@@ -57,7 +57,7 @@ def test_smollm3_thinks_and_then_fits_a_schema(smollm3):
     class Sum(BaseModel):
         result: int = Field(ge=0, le=999)
 
-    asked = [BRIEF, user("What is 17 + 25? Answer in JSON.")]
+    asked = [user("What is 17 + 25? Answer in JSON.")]  # the default system message is what asks for a thought
     answer = smollm3.chat(asked, schema=Sum, thinking_budget=20, temperature=0, max_tokens=45)
     print(answer.message)
     assert answer.reasoning_content and 0 < answer.usage.reasoning_tokens <= 20

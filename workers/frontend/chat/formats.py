@@ -74,7 +74,10 @@ BUILT_IN = (
         (_each_tagged("<|tool_call>", "call:", "", "<tool_call|>", "", QuotedArguments('<|"|>')),),
         ("<|channel>thought\n", "<channel|>"),
     ),
-    ChatFormat("granite", (_listed("<|tool_call|>"),), signs=("<|start_of_role|>", "<|tool_call|>")),
+    # Granite 3.1 writes the second tag, although its template asks for the first.
+    ChatFormat(
+        "granite", (_listed("<|tool_call|>"), _listed("<tool_call>")), signs=("<|start_of_role|>", "<|tool_call|>")
+    ),
     ChatFormat(
         "gpt_oss",
         (

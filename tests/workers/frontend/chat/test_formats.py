@@ -74,6 +74,12 @@ def test_tool_choice_decides_what_the_grammar_admits():
     assert rig.parse(job, '{"a": "<tool_call>"}') == ("", '{"a": "<tool_call>"}', [])
 
 
+def test_granite_may_spell_its_tag_without_bars():
+    rig = rig_of("granite")
+    job, text = rig.job(tools=TOOLS), written(rig, CALLS, 1)
+    assert text.startswith("<tool_call>[") and rig.admits(job, text) and rig.parse(job, text) == ("", "", CALLS)
+
+
 def test_llama_may_answer_in_json_that_names_no_tool_and_may_use_its_tag():
     rig = rig_of("llama3")
     job = rig.job(tools=TOOLS)
