@@ -49,8 +49,16 @@ def abandoned_schemas(scale: int) -> list[Send]:
 def many_tools(scale: int) -> list[Send]:
     schema = {"type": "object", "properties": {f"p{index}": {"type": "string"} for index in range(12 * scale)}}
     tools = [{"type": "function", "function": {"name": f"f{index}", "parameters": schema}} for index in range(64)]
-    body = {"messages": [{"role": "user", "content": "Hi"}], "tools": tools, "max_tokens": 4}
-    return [partial(post, body=json.dumps(body).encode(), path="/v1/chat/completions")]
+    return posted("/v1/chat/completions", 1, messages=[{"role": "user", "content": "Hi"}], tools=tools, max_tokens=4)
+
+
+def posted(path: str, count: int, **body: object) -> list[Send]:
+    return [partial(post, body=json.dumps(body).encode(), path=path)] * count
+
+
+def scored(count: int) -> list[Send]:
+    prompts = [list(range(100 + 7 * count + index, 1100)) for index in range(count)]
+    return posted("/v1/completions", 1, prompt=prompts, echo=True, logprobs=20, max_tokens=0)
 
 
 def upload(body: bytes, count: int, missing: int = 0) -> list[Send]:
@@ -78,6 +86,9 @@ CASES: dict[str, Callable[[int], list[Send]]] = {
     "Tokenize 4M Chinese characters": lambda k: tokenize("龘" * 4_000_000, k),
     "Tokenize Chinese sentences": lambda k: tokenize("你好，世界很大。" * 50_000 * k, 1),
     "Tokenize digits": lambda k: tokenize("123456789 " * 40_000 * k, 1),
+    "HTTP /tokenize, digits": lambda k: posted("/tokenize", 1, prompt="123456789 " * 40_000 * k),
+    "HTTP /detokenize": lambda k: posted("/detokenize", 1, tokens=[1000] * 100_000 * k),
+    "scoring with 20 alternatives": scored,
     "JSON of empty objects": lambda k: upload(b'{"prompt":"a","metadata":[' + b"{}," * 500_000 + b"{}]}", k),
     "JSON of token ids": lambda k: upload(b'{"prompt":[' + b"1000," * 1_000_000 + b"1]}", k),
     "protobuf of empty messages": lambda k: [
