@@ -24,6 +24,7 @@ from tandem.workers.processors.grammar.syntax.expressions import (
 ROOT = "root"
 MAX_NESTING = 256  # of groups and repetitions within one rule
 MAX_COUNT = 10**9
+MAX_SYMBOLS = 100_000  # and bars, in all rules
 
 _SURROGATES = (0xD800, 0xDFFF)
 _ESCAPES = {"t": "\t", "r": "\r", "n": "\n", **{char: char for char in '\\"[]-'}}
@@ -59,6 +60,7 @@ def parse(text: str, tokens: TokenTable) -> Rules:
 class _Parser:
     def __init__(self, text: str, tokens: TokenTable) -> None:
         self._text, self._tokens, self._at = text, tokens, 0
+        self._symbols = 0
         self._references: dict[str, int] = {}  # where each name is first used
 
     def opens_rule(self) -> bool:
@@ -92,6 +94,9 @@ class _Parser:
         space, deepest = _LINES if depth else _SPACE, depth
         options: list[list[Expression]] = [[]]
         while True:
+            self._symbols += 1
+            if self._symbols > MAX_SYMBOLS:
+                self._refuse(f"a grammar must have at most {MAX_SYMBOLS} symbols and bars")
             if self._take_bar():
                 options.append([])
                 continue

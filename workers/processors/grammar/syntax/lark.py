@@ -101,7 +101,7 @@ class _Templates:
         written: list[str] = []
         opened: list[int] = []  # where each use that is not yet closed starts
         for token in statement.tokens:
-            if token == "{" and written and written[-1] in self._templates:
+            if token == "{" and written and written[-1] in self._templates and opened[-1:] != [len(written) - 1]:
                 opened.append(len(written) - 1)
                 if len(opened) > MAX_TEMPLATE_NESTING:
                     raise statement.refusal(f"templates must nest at most {MAX_TEMPLATE_NESTING} deep")
@@ -174,7 +174,8 @@ def _ends_at_first_match(tokens: list[str], statement: Statement) -> bool:
     regexes = [REGEX_PART.findall(token[1 : token.rindex("/")]) if token[0] == "/" else [token] for token in tokens]
     parts = [part for some in regexes for part in some]
     lazy = {at for at in range(1, len(parts)) if parts[at] == "?" and parts[at - 1].startswith(_QUANTIFIERS)}
-    rest = [(at, part) for at, part in enumerate(parts) if lazy and at > min(lazy) and part != ")"]
+    first = min(lazy, default=len(parts))
+    rest = [(at, part) for at, part in enumerate(parts) if at > first and part != ")"]
     if any(part.startswith(_QUANTIFIERS) and not {at, at + 1} & lazy and parts[at - 1] != "(" for at, part in rest):
         raise statement.refusal(
             "a lazy quantifier cannot be enforced where a greedy one follows it in the same terminal; "

@@ -154,6 +154,7 @@ def test_a_token_is_found_by_its_name():
         ("root ::= <[99999999]>", "be below"),
         ("root ::= " + "(" * 5000, "at most 256 deep"),
         ('root ::= "a"' + "?" * 5000, "at most 256 deep"),
+        ('root ::= "a" root' + "|" * 200_000, "at most 100000 symbols"),
         ("root ::= [z-a]", "no text"),
     ],
     ids=lambda value: value[:24],

@@ -62,6 +62,8 @@ def test_a_token_can_be_named_by_its_id():
         ('start: "a"\n%extend x: "b"', "earlier definition of 'x'"),
         ('start: t{"a"}\nt{x}: t{t{x}}', "templates must expand to at most"),
         ('start: t{"a", "b"}\nt{x}: x', "takes 1 arguments"),
+        ('start: t{{"a"}}\nt{x}: x', "expecting rule"),
+        ("start: A\nA: B" + "?" * 100_000, "Expected value"),
         ("start: /a.*?b+/", "lazy quantifier"),
         (r'start: /".*?(?<!\\)"/', "look-behind"),
         ('start: "a', "not closed"),
