@@ -3,7 +3,7 @@
     python scripts/try_floors.py FOLDER [ARGUMENTS OF PYTEST...]
 
 FOLDER gets a virtual environment, which a second run brings up to date. Indirect dependencies and the test tools are
-the newest that fit. TORCH_INDEX_URL names the index that torch alone comes from.
+the newest that fit, but Triton is the one that goes with torch. TORCH_INDEX_URL names the index that torch alone comes from.
 """
 
 import os
@@ -35,9 +35,11 @@ def main(folder: Path, arguments: list[str]) -> int:
     environment["PATH"] = f"{folder / 'bin'}{os.pathsep}{environment['PATH']}"
     install = [folder / "bin/pip", "install", "--quiet", "--no-compile"]
     index = ["--index-url", url] if (url := os.environ.get("TORCH_INDEX_URL")) else []
+    triton = folder / "triton.txt"
+    triton.write_text(re.findall(r"^triton==.*", (ROOT / "constraints.txt").read_text(), re.MULTILINE)[0])
     for command in (
         [*install, "--no-deps", *index, *(pin for pin in pins if pin.startswith("torch=="))],
-        [*install, *pins, "--editable", ".[dev]", "--editable", "examples/plugin"],
+        [*install, *pins, "--constraint", triton, "--editable", ".[dev]", "--editable", "examples/plugin"],
         [folder / "bin/pytest", *arguments],
     ):
         if status := subprocess.run(command, cwd=ROOT, env=environment).returncode:

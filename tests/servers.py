@@ -23,7 +23,8 @@ def user(text):
 @pytest.fixture(scope="session")
 def smol_server():
     plugins = [f"--plugin={name}={path}" for name, path in PLUGINS.items()]
-    sizes = ["--max-context", str(CONTEXT), "--kv-cache-tokens", "8192", "--threads", "1"]
+    # Without a copy, proposals come only from the text, so a test can tell which will be rejected.
+    sizes = ["--max-context", str(CONTEXT), "--kv-cache-tokens", "8192", "--threads", "1", "--self-draft", "off"]
     with Server("--model", MODEL, *sizes, *plugins, env={"PYTHONPATH": str(ROOT)}) as server:
         yield server
 

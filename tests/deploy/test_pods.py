@@ -20,6 +20,7 @@ from tests.deploy.tools import run, tool, wait_until
 ADDRESSES = {"head": "192.0.2.10", "gateway": "192.0.2.11", "worker": "192.0.2.12", "worker-2": "192.0.2.13"}
 SECRETS = {"tandem-secrets": {"auth_token": "a-token-for-ray", "api_key": "a-key-for-clients"}}
 REQUEST = {"prompt": "the red fox", "max_tokens": 16, "ignore_eos": True, "seed": 7, "processors": [BOOST]}
+SHARED_CACHE = "shared-cache"  # its volume holds the tiny model
 # A tiny model on pods of one core. The RayCluster starts with one of them, so Tandem's second worker needs another.
 EDITS = (
     ("settings.yaml", "HuggingFaceTB/SmolLM2-1.7B-Instruct", "/cache/tiny"),
@@ -33,7 +34,7 @@ EDITS = (
 class Cluster:
     def __init__(self, network, folder):
         self.network, self.folder, self.image = network, folder, build(folder)
-        self.objects, self.secrets = render("cpu", edits=EDITS), dict(SECRETS)
+        self.objects, self.secrets = render("cpu", (SHARED_CACHE,), EDITS), dict(SECRETS)
         self.hosts = {name: Host(network, name, address) for name, address in ADDRESSES.items()}
         self.caller = Caller(network, ADDRESSES["gateway"], SECRETS["tandem-secrets"]["api_key"])
         self.pods = {}
@@ -126,7 +127,7 @@ def test_a_gateway_exits_cleanly_and_its_successor_with_tls_adopts_the_workers(c
     subject = ["-subj", "/CN=tandem", "-addext", f"subjectAltName=IP:{ADDRESSES['gateway']}"]
     run(tool("openssl"), "req", "-x509", "-newkey", "rsa:2048", "-nodes", *subject, "-out", certificate, "-keyout", key)
     cluster.secrets["tandem-tls"] = {path.name: path.read_text() for path in (certificate, key)}
-    cluster.objects = render("cpu", ("tls",), EDITS)
+    cluster.objects = render("cpu", (SHARED_CACHE, "tls"), EDITS)
     cluster.start("gateway").wait_for()
     caller = Caller(cluster.network, ADDRESSES["gateway"], SECRETS["tandem-secrets"]["api_key"], certificate)
     assert caller.ready_workers() == workers and caller.generate(**REQUEST) == answer

@@ -22,6 +22,7 @@ def test_each_dependency_is_pinned_to_its_lower_bound_and_must_have_one():
         ("prometheus-client", "0.21.1"),  # lacks a name that the gateway imports
         ("huggingface-hub", "1.21.0"),  # takes half a download for a whole one
         ("jinja2", "3.1.5"),  # a template can leave its sandbox
+        ("rich", "14.0.0"),  # prints a blank line for a progress bar that is off
         ("ray", "2.62.0"),  # not tried: `ray_internals.py` uses private names
     ],
 )

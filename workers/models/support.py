@@ -17,7 +17,9 @@ STATELESS_LAYERS = ("mlp", "moe")
 RECURRENT_LAYER = "linear_attention"
 REFUSED_LAYERS = {
     RECURRENT_LAYER: "whose recurrence no kernel here computes",
-    "indexed_attention": "which attend only to the tokens that an indexer picks",
+    **dict.fromkeys(
+        ("indexed_attention", "deepseek_sparse_attention"), "which attend only to the tokens that an indexer picks"
+    ),
 }
 LENGTH_DEPENDENT_SCALINGS = ("dynamic", "longrope")
 

@@ -10,7 +10,8 @@ from tandem.cluster.worker.actor import Worker
 
 
 def test_a_new_router_learns_the_registry_even_if_the_last_ones_poll_is_still_under_way(monkeypatch):
-    monkeypatch.setattr(ray, "get_runtime_context", lambda: SimpleNamespace(get_node_id=lambda: "node"))
+    context = SimpleNamespace(get_node_id=lambda: "node", namespace="tandem")
+    monkeypatch.setattr(ray, "get_runtime_context", lambda: context)
     monkeypatch.setattr(ray.util, "get_node_ip_address", lambda: "127.0.0.1")
     # What a worker sets for its own process must not stay set in this one.
     monkeypatch.setenv("OMP_NUM_THREADS", "1")

@@ -144,7 +144,7 @@ def _combine(
     STEP: tl.constexpr,
 ) -> None:
     row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * STEP + tl.arange(0, STEP)
-    written, total = (columns < SIZE) & (tl.load(slots + row) >= 0), tl.zeros([STEP], tl.float32)
+    written, total = columns < tl.where(tl.load(slots + row) < 0, 0, SIZE), tl.zeros([STEP], tl.float32)
     for rank in range(TOP_K):
         pair = row * TOP_K + rank
         total += tl.load(shares + pair) * tl.load(results + pair * SIZE + columns, written, 0.0).to(tl.float32)
