@@ -5,7 +5,7 @@ import contextlib
 import threading
 import time
 from collections.abc import Awaitable, Callable
-from concurrent.futures import Future
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -70,3 +70,25 @@ class HeartbeatTimer:
     async def exceeds(self, limit: Callable[[], float]) -> None:
         while (left := limit() - self.elapsed()) > 0:
             await asyncio.sleep(min(left, 1.0))
+
+
+class PacedThread(ThreadPoolExecutor):
+    """One thread for long calls that hold the GIL. It rests after each, so that the event loop can catch up."""
+
+    MOST_REST_SECONDS = 0.1
+
+    def __init__(self, name: str) -> None:
+        super().__init__(1, name)
+        self._rested_at = 0.0
+
+    def submit(self, work: Callable[..., Any], /, *arguments: Any, **options: Any) -> Future[Any]:
+        def paced() -> Any:
+            time.sleep(max(0.0, self._rested_at - time.monotonic()))
+            began = time.monotonic()
+            try:
+                return work(*arguments, **options)
+            finally:
+                now = time.monotonic()
+                self._rested_at = now + min(now - began, self.MOST_REST_SECONDS)
+
+        return super().submit(paced)

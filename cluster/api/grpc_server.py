@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import logging
 from collections.abc import Awaitable, Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NoReturn, TypeVar
 
 import grpc
@@ -21,6 +20,7 @@ from tandem.cluster.api.value_counts import check_proto_fields
 from tandem.cluster.gateway.body_budget import SMALL_BODY_BYTES, write_seconds
 from tandem.cluster.gateway.gateway import Gateway
 from tandem.cluster.gateway.stream import Stream, read_whole
+from tandem.cluster.tasks import PacedThread
 from tandem.protos import inference_pb2 as pb
 from tandem.workers import limits
 from tandem.workers.errors import DeadlineExceeded, InvalidRequest, RequestError, Unimplemented
@@ -51,7 +51,7 @@ OPTIONS = (
 )
 LONGEST_DETAILS = 2000  # bytes: escaped, they still fit the 8 KiB of metadata that a client accepts
 IDS_PER_TURN = 2**16  # of the event loop, copied into a response
-_LARGE_MESSAGES = ThreadPoolExecutor(1, "large-messages")
+_LARGE_MESSAGES = PacedThread("large-messages")
 _HEALTH = health_pb2.HealthCheckResponse
 
 

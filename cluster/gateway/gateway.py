@@ -24,6 +24,7 @@ from tandem.cluster.gateway.stream import Stream
 from tandem.cluster.messages import State, WorkerView
 from tandem.cluster.settings import Settings
 from tandem.cluster.system_fingerprint import system_fingerprint
+from tandem.cluster.tasks import PacedThread
 from tandem.protos import inference_pb2 as pb
 from tandem.workers.config import SELF
 from tandem.workers.errors import Overloaded, RequestError, Unauthenticated, Unavailable, quote
@@ -65,7 +66,7 @@ class Gateway:
         self._arriving = 0  # requests that an API has received and the router has not yet admitted
         self._light_executor = ThreadPoolExecutor(2, "preprocessor")
         self._heavy_executor = ThreadPoolExecutor(2, "heavy-preprocessor")
-        self._long_executor = ThreadPoolExecutor(1, "long-preprocessor")
+        self._long_executor = PacedThread("long-preprocessor")
         self._guard_executor = ThreadPoolExecutor(2 * guard.MAX_CHILDREN, "constraint-preprocessor")
 
     def begin(self, preprocessor: Preprocessor, capabilities: EngineCapabilities, link: RouterLink) -> None:

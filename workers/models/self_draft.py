@@ -15,7 +15,7 @@ log = logging.getLogger(__name__)
 
 FEWEST_BITS = 7.5  # of the target's weights, on average: a copy of fewer would be little cheaper
 SMALL_DRAFT = 0.25  # of the target's parameters: a larger draft model costs about what the copy does
-MEMORY_SHARE = 0.6  # of what is free: an unrequested copy and one full context must fit in it
+MEMORY_SHARE = 0.7  # of what an unrequested copy leaves free: one full context must fit in it
 
 
 class SelfDraft:
@@ -55,7 +55,7 @@ def load_self_draft(config: EngineConfig, target: Model, draft: Model | None, ma
             return None
         block_bytes = target.block_bytes + (draft.block_bytes if draft else 0)
         cache_bytes = (config.kv_cache_tokens or max_context) // BLOCK_SIZE * block_bytes
-        if size + cache_bytes > MEMORY_SHARE * config.memory_share * free_ram():
+        if cache_bytes > MEMORY_SHARE * (config.memory_share * free_ram() - size):
             log.info("no self draft: its %.2f GB would leave too little for the KV cache of a full context", size / 1e9)
             return None
     log.info(

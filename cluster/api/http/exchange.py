@@ -3,7 +3,6 @@
 import asyncio
 import logging
 from collections.abc import AsyncIterator, Awaitable, Callable
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
@@ -22,6 +21,7 @@ from tandem.cluster.api.http.transport import EventStream, read_body, typed_even
 from tandem.cluster.gateway.body_budget import SMALL_BODY_BYTES
 from tandem.cluster.gateway.gateway import Gateway
 from tandem.cluster.gateway.stream import Stream, read_whole
+from tandem.cluster.tasks import PacedThread
 from tandem.workers.errors import RequestError, quote
 from tandem.workers.request import Request
 
@@ -29,7 +29,7 @@ log = logging.getLogger(__name__)
 
 B = TypeVar("B", bound=Body)
 
-LARGE_BODIES = ThreadPoolExecutor(1, "large-bodies")  # one at a time, which bounds the memory that parsing takes
+LARGE_BODIES = PacedThread("large-bodies")  # one at a time, which bounds the memory that parsing takes
 
 
 class Exchange(Generic[B]):
