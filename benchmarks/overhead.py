@@ -24,7 +24,7 @@ KINDS = {
     "top-p, penalty": {"temperature": 0.7, "top_p": 0.9, "frequency_penalty": 0.5, "draft_tokens": 0},
     "the same, 2 proposals": {"temperature": 0.7, "top_p": 0.9, "frequency_penalty": 0.5, "draft_tokens": 2},
 }
-HISTORIES, HISTORY_BATCH = (100, 1000, 8000), 64
+HISTORIES, HISTORY_BATCH = (100, 1000, 7900), 64
 PLAIN = KINDS["greedy"]
 READERS = {
     "no processor": PLAIN,
@@ -34,7 +34,7 @@ READERS = {
 
 
 class StandIn:
-    device, block_bytes, max_context = torch.device("cpu"), 1, 8448
+    device, block_bytes, max_context = torch.device("cpu"), 1, 8192
     recurrent_state = None
     expert_share = 1.0
 

@@ -1,4 +1,4 @@
-"""Additions to asyncio: a race, a daemon thread as a future, and a heartbeat timer."""
+"""Additions to asyncio: a race, a daemon thread as a future, a heartbeat timer, and a thread that rests."""
 
 import asyncio
 import contextlib

@@ -3,7 +3,8 @@
     python scripts/try_floors.py FOLDER [ARGUMENTS OF PYTEST...]
 
 FOLDER gets a virtual environment, which a second run brings up to date. Indirect dependencies and the test tools are
-the newest that fit, but Triton is the one that goes with torch. TORCH_INDEX_URL names the index that torch alone comes from.
+the newest that fit, but Triton is the one that goes with torch.
+TORCH_INDEX_URL names the index that torch alone comes from.
 """
 
 import os
