@@ -20,6 +20,7 @@ from tandem.cluster.server import startup
 from tandem.cluster.settings import Settings
 from tandem.cluster.tasks import in_thread, race
 from tandem.workers.errors import StartupError, TandemError, Unavailable
+from tandem.workers.processors.grammar import guard
 
 if TYPE_CHECKING:
     from tandem.cluster.gateway.router_link import RouterLink
@@ -33,7 +34,10 @@ LAST_WRITES_SECONDS = 3.0
 
 def serve(settings: Settings) -> None:
     """Return after a signal or a `tandem stop`. Anything else that ends the server is a `TandemError`."""
-    asyncio.run(_serve(settings))
+    try:
+        asyncio.run(_serve(settings))
+    finally:
+        guard.stop_all()
 
 
 async def _serve(settings: Settings) -> None:

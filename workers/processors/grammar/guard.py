@@ -31,6 +31,7 @@ STARTED = b"+"  # a child's first byte; its one line of JSON follows
 client_left: ContextVar[threading.Event | None] = ContextVar("client_left", default=None)
 
 _children = threading.Semaphore(MAX_CHILDREN)
+_processes: set[subprocess.Popen[bytes]] = set()  # of all guards
 
 
 class OverLimit(ValueError):
@@ -112,6 +113,7 @@ def _spawn(setup: object) -> tuple[subprocess.Popen[bytes], socket.socket]:
             pass_fds=[theirs.fileno()],
             start_new_session=True,  # a Ctrl-C is for the server, which still compiles while it drains
         )
+    _processes.add(process)
     assert process.stdin
     with process.stdin:
         pickle.dump(setup, process.stdin)
@@ -120,5 +122,16 @@ def _spawn(setup: object) -> tuple[subprocess.Popen[bytes], socket.socket]:
 
 def _stop(process: subprocess.Popen[bytes], connection: socket.socket) -> None:
     connection.close()
+    _end(process)
+
+
+def _end(process: subprocess.Popen[bytes]) -> None:
+    _processes.discard(process)
     process.kill()
     process.wait()
+
+
+def stop_all() -> None:
+    """For a process that exits without running its finalizers, and must leave nothing behind."""
+    for process in _processes.copy():
+        _end(process)
