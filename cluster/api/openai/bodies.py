@@ -274,6 +274,9 @@ class Body(_RequestFields, Dialects, http.Body):
 
 class ChatBody(Body, _ChatFields, ChatDialects):
     id_prefix = "chatcmpl"
+    model_config = {
+        "json_schema_extra": {"examples": [{"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 8}]}
+    }
 
     chat_template_kwargs: dict[str, Any] | None = None
     messages: Many[ChatMessage] = Field(min_length=1, max_length=limits.MAX_MESSAGES)
