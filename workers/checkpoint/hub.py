@@ -110,13 +110,25 @@ def _download_folder(name: str, revision: str | None, weights: bool) -> Files:
             if any(folder.glob("tokenizer*")) and not _fault_of(folder, has_weights):
                 return Files(folder, folder.name, has_weights)
     with _asking_hub(name):
-        folder = Path(snapshot(allow_patterns=METADATA_FILES + (WEIGHT_FILES if weights else [])))
+        patterns = METADATA_FILES + (WEIGHT_FILES if weights else [])
+        folder = Path(snapshot(allow_patterns=patterns, revision=_commit_of_config(name, revision)))
         fault = _fault_of(folder, weights)
         if fault or not any(folder.glob("tokenizer*")):
             files = HfApi().list_repo_files(name, revision=folder.name)
             if fault or (models_among(files) and not any(file.endswith(".safetensors") for file in files)):
                 raise _refusal(name, fault or "", files)
     return Files(folder, folder.name, weights)
+
+
+def _commit_of_config(name: str, revision: str | None) -> str | None:
+    """The commit whose config.json is served. A mirror's API may name a newer one, of which it holds no files."""
+    from huggingface_hub import hf_hub_download
+    from huggingface_hub.errors import EntryNotFoundError
+
+    try:
+        return Path(hf_hub_download(name, "config.json", revision=revision)).parent.name
+    except EntryNotFoundError:  # no model that we serve: the caller says what the repository holds instead
+        return revision
 
 
 def _download_gguf(name: str, match: re.Match[str], revision: str | None, weights: bool) -> Files:

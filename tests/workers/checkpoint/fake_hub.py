@@ -16,6 +16,7 @@ class FakeHub(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.commits, self.main, self.requests = {}, None, []
+        self.upstream = None  # as a mirror: the commit that its API names for main
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
 
     def push(self, files):
@@ -41,7 +42,8 @@ class _Handler(BaseHTTPRequestHandler):
                 return self.reply(b"{}", 404, {"X-Error-Code": "EntryNotFound"})
             return self.reply(content, 200, {"X-Repo-Commit": commit, "ETag": f'"{_digest(content)}"'})
         tree = [{"type": "file", "path": name, "size": len(each), "oid": _digest(each)} for name, each in files.items()]
-        info = {"id": REPOSITORY, "sha": commit, "siblings": [{"rfilename": name} for name in files]}
+        siblings = [{"rfilename": name} for name in files]
+        info = {"id": REPOSITORY, "sha": self.server.upstream or commit, "siblings": siblings}
         return self.reply(json.dumps(tree if match[1] == "tree" else info).encode(), 200, {})
 
     do_HEAD = do_GET

@@ -146,6 +146,13 @@ def test_a_node_that_comes_after_main_has_moved_loads_the_deployments_commit(hub
     assert zoo.same_bits(files.logits(REPOSITORY), files.logits(tiny_draft))
 
 
+def test_a_mirror_that_is_behind_its_upstream_gives_the_commit_that_it_holds(hub, tiny_model):
+    held, hub.upstream = hub.push(files_in(Path(tiny_model))), "f" * 40
+    assert locate(REPOSITORY).commit == held
+    hub.requests.clear()
+    assert locate(REPOSITORY).commit == held and not hub.requests
+
+
 def test_a_revision_is_never_ignored(hub, tiny_model):
     hub.push(files_in(Path(tiny_model)))
     with pytest.raises(StartupError, match="has no revision"):
