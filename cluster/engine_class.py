@@ -12,7 +12,7 @@ from tandem.workers.request import INPUTS, TEMPLATE_FIELDS, TOKENIZER_FIELDS, TO
 DEFAULT_ENGINE = "tandem.workers.engine:SpeculativeEngine"
 
 # The gateway handles these itself: an engine gets token ids, whichever input the request had, and tools as a grammar.
-GATEWAY_FIELDS = frozenset({"request_id", *INPUTS, *TOKENIZER_FIELDS, *TEMPLATE_FIELDS, *TOOL_FIELDS})
+GATEWAY_FIELDS = frozenset({"request_id", "model", *INPUTS, *TOKENIZER_FIELDS, *TEMPLATE_FIELDS, *TOOL_FIELDS})
 
 _METHODS = {
     "setup": "def setup(self, config: EngineConfig) -> None",

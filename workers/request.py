@@ -108,6 +108,9 @@ class Request(_Strict):
     """What a client asks for. All that can be checked without a model is checked here."""
 
     request_id: str = Field(default="", max_length=limits.MAX_REQUEST_ID_CHARS)
+    model: str | None = _prompt(
+        None, "The model to ask. Unset: the server's default.", metavar="NAME", max_length=limits.MAX_MODEL_CHARS
+    )
 
     prompt: PromptText | None = None
     messages: Several[Message] = Field(default=(), max_length=limits.MAX_MESSAGES)

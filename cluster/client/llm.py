@@ -18,7 +18,7 @@ from tandem.cluster.client.results import Completion, ProcessorInfo, Stream, com
 from tandem.cluster.request_builder import Input, Messages, build_request
 from tandem.cluster.system_fingerprint import system_fingerprint
 from tandem.workers.config import DEFAULT_MODEL, EngineConfig
-from tandem.workers.errors import InvalidRequest, RequestError, StartupError, Unavailable, explain
+from tandem.workers.errors import InvalidRequest, RequestError, StartupError, Unavailable, explain, quote
 from tandem.workers.protocol import Engine, Failed, Job, Piece
 from tandem.workers.request import Request
 
@@ -64,14 +64,14 @@ class LLM(Calls):
         jobs = []
         for index, prompt in enumerate(prompts):
             try:
-                jobs.append(self._preprocessor.prepare(build_request(prompt, options, schema)))
+                jobs.append(self._prepare(build_request(prompt, options, schema)))
             except InvalidRequest as error:
                 raise InvalidRequest(f"prompts[{index}]: {error}") from None
         return [completion_of(whole, schema) for whole in self._run(jobs)]
 
     def tokenize(self, prompt: str | Messages, **options: Unpack[Options]) -> list[int]:
         """The ids that the model would see, with the chat template's for a list of messages."""
-        return list(self._preprocessor.tokenize(build_request(prompt, options)))
+        return list(self._preprocessor.tokenize(self._own(build_request(prompt, options))))
 
     def processors(self) -> list[ProcessorInfo]:
         """The processors that a request may name."""
@@ -84,12 +84,20 @@ class LLM(Calls):
             while self._running:
                 self._running.popitem()[1].waiting.append(Unavailable("this LLM is closed"))
 
+    def _own(self, request: Request) -> Request:
+        if request.model and request.model != self.config.model:
+            raise InvalidRequest(f"this LLM has only {self.config.model!r} (got {quote(request.model)})", "model")
+        return request
+
+    def _prepare(self, request: Request) -> Job:
+        return self._preprocessor.prepare(self._own(request))
+
     def _answer(self, request: Request) -> Answer:
-        [whole] = self._run([self._preprocessor.prepare(request)])
+        [whole] = self._run([self._prepare(request)])
         return whole
 
     def _open(self, request: Request, schema: type[BaseModel] | None) -> Stream[Any]:
-        job = self._preprocessor.prepare(request)
+        job = self._prepare(request)
         return Stream(self._parts(self._add(job)), lambda: self._abandoned.append(job.id), schema)
 
     def _run(self, jobs: Sequence[Job]) -> list[Answer]:

@@ -12,6 +12,7 @@ class Options(TypedDict, total=False):
     """The fields of a request, as `inference.proto` defines them. `None` leaves a field unset."""
 
     request_id: str | None
+    model: str | None
     add_special_tokens: bool | None
     truncate_prompt_tokens: int | None
     cache_salt: str | None

@@ -52,12 +52,13 @@ class Client(_Remote, Calls):
         """The ids that the model would see, with the chat template's for a list of messages."""
         return list(self._call(self._stub.Tokenize, _tokenize_message(prompt, options)).token_ids)
 
-    def processors(self) -> list[ProcessorInfo]:
+    def processors(self, model: str | None = None) -> list[ProcessorInfo]:
         """The processors that a request may name."""
-        return processor_infos(self._call(self._stub.ListProcessors, pb.ListProcessorsRequest()).processors)
+        return processor_infos(self._call(self._stub.ListProcessors, pb.ListProcessorsRequest(model=model)).processors)
 
-    def status(self) -> pb.GetStatusResponse:
-        return self._call(self._stub.GetStatus, pb.GetStatusRequest())
+    def status(self, model: str | None = None) -> pb.GetStatusResponse:
+        """Of one model, or of all."""
+        return self._call(self._stub.GetStatus, pb.GetStatusRequest(model=model))
 
     def close(self) -> None:
         self._channel.close()
@@ -117,12 +118,14 @@ class AsyncClient(_Remote):
         reply = await self._call(self._stub.Tokenize, _tokenize_message(prompt, options))
         return list(reply.token_ids)
 
-    async def processors(self) -> list[ProcessorInfo]:
+    async def processors(self, model: str | None = None) -> list[ProcessorInfo]:
         """The processors that a request may name."""
-        return processor_infos((await self._call(self._stub.ListProcessors, pb.ListProcessorsRequest())).processors)
+        reply = await self._call(self._stub.ListProcessors, pb.ListProcessorsRequest(model=model))
+        return processor_infos(reply.processors)
 
-    async def status(self) -> pb.GetStatusResponse:
-        return await self._call(self._stub.GetStatus, pb.GetStatusRequest())
+    async def status(self, model: str | None = None) -> pb.GetStatusResponse:
+        """Of one model, or of all."""
+        return await self._call(self._stub.GetStatus, pb.GetStatusRequest(model=model))
 
     async def close(self) -> None:
         await self._channel.close()
