@@ -35,6 +35,7 @@ class Router:
 
     def __init__(self, config: DeploymentConfig) -> None:
         self._config = config
+        self._generation = 0
         self._supervisor = Supervisor(config, self)
         self._dispatcher = Dispatcher()
         self._sessions: dict[str, _Session] = {}
@@ -50,6 +51,16 @@ class Router:
             self._last_served = time.monotonic()  # a standby may have waited for days
             self._supervision = asyncio.create_task(self._supervise())
         return tandem.__version__
+
+    async def reconfigure(self, config: DeploymentConfig, generation: int) -> None:
+        """Take new bounds for the workers' number and the queue. The workers themselves stay as they are.
+
+        A gateway may lag behind a change, so an older `generation` is ignored. A standby has the config of its birth:
+        call this before `start`.
+        """
+        if generation >= self._generation:
+            self._config, self._generation = config, generation
+            self._supervisor.reconfigure(config)
 
     async def attach(self, session_id: str) -> None:
         self._sessions[session_id] = _Session()

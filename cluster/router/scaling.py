@@ -9,10 +9,15 @@ SPARE_LOAD = 0.5  # a worker is spare if the others would be no fuller than this
 
 class Scaler:
     def __init__(self, config: DeploymentConfig, workers: int = 0) -> None:
-        self._config = config
-        self.target = min(max(workers, config.placement.min_workers), config.placement.max_workers)
+        self.target = workers
         self._queued_since: float | None = None
         self._spare_since: float | None = None
+        self.reconfigure(config)
+
+    def reconfigure(self, config: DeploymentConfig) -> None:
+        """The target moves only as far as the new bounds require."""
+        self._config = config
+        self.target = min(max(self.target, config.placement.min_workers), config.placement.max_workers)
 
     def update(self, now: float, running: float, queued: float, ready: int) -> int:
         """`running` and `queued` are loads, of which `max_sequences` fill a worker. `ready` counts workers."""

@@ -59,6 +59,10 @@ class Supervisor:
             await asyncio.sleep(0.01)
         self.adopted.set()
 
+    def reconfigure(self, config: DeploymentConfig) -> None:
+        self._config = config
+        self._scaler.reconfigure(config)
+
     def overview(self, queued: int = 0) -> Overview:
         """Includes workers that are yet to be started, so that the cause of a failed start is shown."""
         due = WorkerView("", Identity(), State.STARTING, "due", 0, WorkerStats())
@@ -86,7 +90,7 @@ class Supervisor:
         if target != before:
             self._router.log(logging.INFO, f"scaling from {before} to {target} worker(s)")
         for link in sorted(active, key=lambda link: (link.state != State.READY, -link.load))[target:]:
-            self._drain(link, "the load no longer needs it")
+            self._drain(link, f"only {target} worker(s) are needed")
         self._hand_over()
         await self._start_missing()
 

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 from tandem.cluster.router.placement import make_config, place
 from tandem.cluster.router.scaling import Scaler
 from tandem.cluster.settings import Settings
@@ -40,3 +42,11 @@ def test_a_short_lull_after_a_long_quiet_takes_one_worker_and_not_all():
     for now in range(59):
         scaler.update(now, running=15, queued=0, ready=4)
     assert [scaler.update(now, running=0, queued=0, ready=4) for now in range(59, 66)][-1] == 3
+
+
+def test_new_bounds_move_the_target_only_as_far_as_they_must():
+    scaler, targets = Scaler(CONFIG, workers=3), []
+    for least, most in [(1, 8), (5, 8), (1, 2)]:
+        scaler.reconfigure(replace(CONFIG, placement=replace(CONFIG.placement, min_workers=least, max_workers=most)))
+        targets.append(scaler.target)
+    assert targets == [3, 5, 2]
