@@ -110,6 +110,7 @@ class EngineStats:
     registry: dict[str, str] = field(default_factory=dict)  # `Registry.fingerprints()`
     self_draft: bool = False  # whether it drafts with a copy of its target
     arithmetic: str = ""  # any text that changes when its seeded answers may, for `system_fingerprint`
+    max_sequences: int = 0  # choices that it runs at once now, which a lack of memory lowers; 0 if it does not say
 
 
 class Engine(Protocol):

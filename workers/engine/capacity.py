@@ -8,10 +8,10 @@ import psutil
 import torch
 
 from tandem.workers.config import EngineConfig
-from tandem.workers.errors import StartupError
-from tandem.workers.models.base import BLOCK_SIZE, Model
+from tandem.workers.errors import InvalidRequest, RequestError, StartupError, Unavailable
+from tandem.workers.models.base import BLOCK_SIZE, Batch, Model, Span
 from tandem.workers.models.cuda.memory import needing_memory, profile_run, spare_bytes
-from tandem.workers.models.machine import free_ram
+from tandem.workers.models.machine import POOL_SHARE, free_ram, most_pool_share
 from tandem.workers.scheduling.block_pool import blocks_for
 from tandem.workers.scheduling.scheduler import Scheduler
 from tandem.workers.scheduling.sequence import Sequence
@@ -22,15 +22,14 @@ from tandem.workers.speculation.verifier import SAMPLER_ROWS
 
 log = logging.getLogger(__name__)
 
-# Of the memory that is free once the weights are loaded. A host's is shared with the system, the
-# gateway and Ray, which kills workers when it runs short.
-POOL_SHARE = {"cpu": 0.5, "cuda": 0.9}
 STEP_TOKENS = {"cpu": 256, "cuda": 1024}
 SAMPLER_COPIES = 7  # of the logits being sampled, that the verifier holds at once
 STATE_SHARE = 0.5  # of the pool's memory, that recurrent states may take
 MOST_SLOTS_PER_SEQUENCE = 8  # a sequence's own state, and snapshots for it and for those that came before
 CONTEXT_STEP = 256  # a context that is shrunk to fit is a multiple of this
-RECOVERY_STEPS = 500  # without running out of memory, after which steps may double again
+GROWTH_STEPS = 8  # without running out of memory, after which steps may double again
+RECOVERY_STEPS = 500  # the longest wait for the first doubling
+TRIES_ALONE = 3  # of one token of one sequence, before its request is given up
 
 
 @dataclass(frozen=True, slots=True)
@@ -141,7 +140,7 @@ def _spare_blocks(
     """The blocks that the KV cache usually gets, and the most that it may."""
     free_bytes = _own_share(config, free_bytes, device)
     everything = max(0, free_bytes - state_bytes) // block_bytes
-    most = everything if config.kv_cache_tokens else int(everything * (1 + POOL_SHARE[device]) / 2)
+    most = everything if config.kv_cache_tokens else int(everything * most_pool_share(device))
     return (int(free_bytes * POOL_SHARE[device]) - state_bytes) // block_bytes, most
 
 
@@ -151,28 +150,65 @@ def _own_share(config: EngineConfig, free_bytes: int, device: str) -> int:
 
 
 class Backoff:
-    """The KV cache is allocated once, so a step that runs out of memory can only be made smaller."""
+    """The KV cache is allocated once, so a step that runs out of memory can only be made smaller.
 
-    def __init__(self, scheduler: Scheduler[Sequence]) -> None:
-        self._scheduler = scheduler
+    Only the limit that made the step large is lowered. Both double again after a few good steps. Each time that
+    proves too early, the next wait is twice as long.
+    """
+
+    def __init__(self, scheduler: Scheduler[Sequence], target: Model) -> None:
+        self._scheduler, self._target = scheduler, target
         self._limits = scheduler.step_tokens, scheduler.max_sequences
-        self._good_steps = 0
+        self._tries, self._failing = 0, ("", 0, 0)  # the job, choice and position that last failed alone
+        self._restore()
 
     def shrink(self) -> Sequence | None:
-        """Halve the steps, and preempt the sequences that no longer fit. Returns one that failed even alone."""
-        scheduler, self._good_steps = self._scheduler, 0
-        if len(scheduler.running) == scheduler.step_tokens == scheduler.max_sequences == 1:
-            return scheduler.running[0]
-        scheduler.step_tokens = max(1, scheduler.step_tokens // 2)
-        scheduler.max_sequences = max(1, len(scheduler.running) // 2)
-        while len(scheduler.running) > scheduler.max_sequences:
-            scheduler.preempt()
+        """Count a step that ran out of memory. Returns a sequence that keeps failing alone, one token at a time."""
+        scheduler, running = self._scheduler, self._scheduler.running
+        if self._has_grown:
+            self._wait = min(2 * self._wait, RECOVERY_STEPS)
+        self._good_steps, self._has_grown = 0, False
+        prompt_rows = min(scheduler.step_tokens, sum(each.uncomputed for each in running if each.uncomputed > 1))
+        if prompt_rows > len(running):
+            scheduler.step_tokens = prompt_rows // 2
+        elif len(running) > 1:
+            scheduler.max_sequences = len(running) * 3 // 4
+            while len(running) > scheduler.max_sequences:
+                scheduler.preempt()
+        elif running:
+            [alone] = running
+            token = alone.job.id, alone.index, alone.computed
+            self._tries, self._failing = 1 + self._tries * (token == self._failing), token
+            if self._tries >= TRIES_ALONE:
+                return alone
         return None
 
     def relax(self) -> None:
         """Count a step that had enough memory."""
         scheduler = self._scheduler
         self._good_steps += 1
-        if self._good_steps % RECOVERY_STEPS == 0:
+        if self._good_steps >= 2 * RECOVERY_STEPS:
+            self._restore()
+        elif (since := self._good_steps - min(self._wait, RECOVERY_STEPS)) >= 0 and since % GROWTH_STEPS == 0:
             scheduler.step_tokens = min(self._limits[0], 2 * scheduler.step_tokens)
             scheduler.max_sequences = min(self._limits[1], 2 * scheduler.max_sequences)
+            self._has_grown = True
+
+    def refusal(self, sequence: Sequence) -> RequestError:
+        """For the sequence that `shrink` returned, once it is removed. The smallest pass shows what was at fault."""
+        block = self._scheduler.pool.allocate()
+        try:
+            self._target.forward(Batch.pack([Span([0], 0, [block], 1)]))
+        except torch.OutOfMemoryError:
+            return Unavailable("the GPU has no memory left for any request: another process may have taken it")
+        finally:
+            self._scheduler.pool.release([block])
+        self._restore()
+        return InvalidRequest(
+            f"this request does not fit in the GPU's memory even alone, at {len(sequence.tokens)} tokens: "
+            "shorten it, or leave out the processors that need the most"
+        )
+
+    def _restore(self) -> None:
+        self._scheduler.step_tokens, self._scheduler.max_sequences = self._limits
+        self._good_steps, self._wait, self._has_grown = 0, GROWTH_STEPS, False

@@ -13,7 +13,7 @@ from tandem.workers.engine.capacity import Backoff, provision
 from tandem.workers.engine.proposers import make_drafter
 from tandem.workers.engine.scorer import Scorer
 from tandem.workers.engine.shares import Shares
-from tandem.workers.errors import Overloaded, RequestError
+from tandem.workers.errors import RequestError
 from tandem.workers.frontend.preprocessor import Preprocessor
 from tandem.workers.models.arithmetic import describe_arithmetic
 from tandem.workers.models.base import Batch, Model
@@ -76,6 +76,7 @@ class SpeculativeEngine:
             registry=self._fingerprints,
             self_draft=self._has_self_draft,
             arithmetic=self._arithmetic,
+            max_sequences=self.scheduler.max_sequences,
         )
 
     def setup(self, config: EngineConfig) -> None:
@@ -114,7 +115,7 @@ class SpeculativeEngine:
         self.scheduler: Scheduler[Sequence] = Scheduler(
             BlockPool(blocks), step_tokens, self.capacity.max_sequences, *self.capacity.state_slots
         )
-        self._backoff, self.shares = Backoff(self.scheduler), Shares()
+        self._backoff, self.shares = Backoff(self.scheduler, target), Shares()
         self._has_self_draft = self_draft is not None
         if self_draft:
             self_draft.allocate(blocks)
@@ -151,7 +152,7 @@ class SpeculativeEngine:
             self._backoff.relax()
         elif too_large := self._backoff.shrink():
             self.abort(too_large.job.id)
-            return [Failed(too_large.job.id, Overloaded("the GPU has no memory left for one token of this request"))]
+            return [Failed(too_large.job.id, self._backoff.refusal(too_large))]
         return []
 
     def _record_times(self, verdicts: list[Verdict], draft_seconds: float, target_seconds: float) -> None:

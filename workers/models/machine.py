@@ -9,6 +9,14 @@ from pathlib import Path
 import psutil
 
 CGROUPS, MEMBERSHIP = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
+# The KV cache's usual share of the memory that is free once the weights are loaded. A host's memory is shared with the
+# system, the gateway and Ray, which kills workers when it runs short.
+POOL_SHARE = {"cpu": 0.5, "cuda": 0.9}
+
+
+def most_pool_share(device: str) -> float:
+    """The share that the KV cache may grow to, in order to hold one full context."""
+    return (1 + POOL_SHARE[device]) / 2
 
 
 def usable_cores() -> int:

@@ -9,13 +9,13 @@ from tandem.workers.config import SELF, EngineConfig
 from tandem.workers.errors import StartupError
 from tandem.workers.models.base import BLOCK_SIZE, Batch, Model
 from tandem.workers.models.load import ROUNDED_BYTES, load_model, weight_sizes
-from tandem.workers.models.machine import free_ram
+from tandem.workers.models.machine import free_ram, most_pool_share
 
 log = logging.getLogger(__name__)
 
 FEWEST_BITS = 7.5  # of the target's weights, on average: a copy of fewer would be little cheaper
 SMALL_DRAFT = 0.25  # of the target's parameters: a larger draft model costs about what the copy does
-MEMORY_SHARE = 0.7  # of what an unrequested copy leaves free: one full context must fit in it
+SIZE_MARGIN = 1.1  # a copy takes a little more than its weights, and must not cost the context a token
 
 
 class SelfDraft:
@@ -55,7 +55,7 @@ def load_self_draft(config: EngineConfig, target: Model, draft: Model | None, ma
             return None
         block_bytes = target.block_bytes + (draft.block_bytes if draft else 0)
         cache_bytes = (config.kv_cache_tokens or max_context) // BLOCK_SIZE * block_bytes
-        if cache_bytes > MEMORY_SHARE * (config.memory_share * free_ram() - size):
+        if cache_bytes > most_pool_share("cpu") * (config.memory_share * free_ram() - SIZE_MARGIN * size):
             log.info("no self draft: its %.2f GB would leave too little for the KV cache of a full context", size / 1e9)
             return None
     log.info(

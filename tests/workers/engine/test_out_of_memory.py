@@ -8,11 +8,11 @@ import torch
 from pydantic import BaseModel
 
 from tandem.workers.engine import capacity
-from tandem.workers.errors import Overloaded
+from tandem.workers.errors import InvalidRequest, Overloaded, Unavailable
 from tandem.workers.processors.base import LogitsProcessor
 from tandem.workers.processors.builtin import penalties
 from tandem.workers.speculation import verifier
-from tests.workers.harness import ask, run, table_engine
+from tests.workers.harness import ask, drive, run, submit, table_engine
 
 pytestmark = pytest.mark.usefixtures("quiet_interpreter")
 
@@ -92,24 +92,62 @@ def test_running_out_of_memory_anywhere_preempts_and_changes_no_answer(place, mo
     assert failures and engine.stats().preemptions
 
 
+def limits(engine):
+    return engine.scheduler.step_tokens, engine.stats().max_sequences
+
+
 def test_steps_shrink_until_they_fit_and_grow_back_afterwards(monkeypatch):
     engine = table_engine(TABLE, DRAFT)
     expected = answers(run(table_engine(TABLE, DRAFT), *REQUESTS))
     with monkeypatch.context() as patch:
         exhaust_memory(patch, engine.target, "forward", lambda batch: len(batch.token_ids) > 6)
         assert answers(run(engine, *REQUESTS)) == expected
-    assert engine.scheduler.step_tokens <= 6
+    assert max(limits(engine)) < 256
     monkeypatch.setattr(capacity, "RECOVERY_STEPS", 2)
     run(engine, *REQUESTS)
-    assert (engine.scheduler.step_tokens, engine.scheduler.max_sequences) == (256, 256)
+    assert limits(engine) == (256, 256)
 
 
-def test_a_request_that_fails_even_alone_ends_and_the_worker_goes_on(monkeypatch):
+@pytest.mark.parametrize(
+    ("streams", "prompt", "lowered"), [(1, 1, (256, 256)), (1, 40, (20, 256)), (8, 40, (128, 256)), (8, 1, (256, 6))]
+)
+def test_one_failure_lowers_only_the_limit_that_made_the_step_large_and_not_for_long(
+    monkeypatch, streams, prompt, lowered
+):
+    engine, faults = table_engine(TABLE), iter([True])
+    exhaust_memory(monkeypatch, engine.target, "forward", lambda batch: next(faults, False))
+    fields = {"prompt_token_ids": [1] * prompt, "max_tokens": 100, "ignore_eos": True}
+    submitted = [submit(engine, fields | {"cache_salt": str(stream)}) for stream in range(streams)]
+    assert (engine.step(), limits(engine)) == ([], lowered)
+    drive(engine, {job.id: result for job, result in submitted}, 6 * capacity.GROWTH_STEPS)
+    assert limits(engine) == (256, 256)
+
+
+def test_a_lasting_shortage_keeps_most_of_what_fits_and_is_seldom_tried_again(monkeypatch):
+    engine, sizes = table_engine(TABLE), []
+    failures = exhaust_memory(
+        monkeypatch, engine.target, "forward", lambda batch: sizes.append(len(batch.starts) - 1) or sizes[-1] > 20
+    )
+    results = run(engine, *[{"prompt_token_ids": [1], "max_tokens": 200, "ignore_eos": True}] * 60)
+    assert all(len(result.tokens) == 200 for result in results)
+    assert np.median(sizes) >= 15 and 0 < len(failures) < 0.05 * len(sizes)
+
+
+def test_a_request_that_fails_even_alone_is_refused_for_good_and_costs_no_capacity(monkeypatch):
     engine = table_engine(TABLE)
     exhaust_memory(monkeypatch, engine.target, "forward", lambda batch: batch.positions.max() > 40)
     long, short = run(engine, REQUESTS[7], REQUESTS[0])
-    assert isinstance(long.error, Overloaded)
+    assert isinstance(long.error, InvalidRequest) and "does not fit" in str(long.error)  # which no client retries
     assert answers([short]) == answers([ask(table_engine(TABLE), **REQUESTS[0])])
+    assert limits(engine) == (256, 256)
+
+
+def test_a_request_is_not_blamed_when_nothing_fits(monkeypatch):
+    engine = table_engine(TABLE)
+    with monkeypatch.context() as patch:
+        exhaust_memory(patch, engine.target, "forward", lambda batch: True)
+        assert isinstance(ask(engine, **REQUESTS[0]).error, Unavailable)
+    assert ask(engine, **REQUESTS[0]).error is None
 
 
 def test_a_stateful_plugin_is_never_asked_twice_for_one_token(monkeypatch):
