@@ -1,4 +1,4 @@
-"""The configuration that the router and the workers of one deployment receive."""
+"""The configuration that the router and the workers of one generation of a model receive."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -35,6 +35,13 @@ class DeploymentConfig:
     outage_timeout: float
     scale_up_after: float
     scale_down_after: float
+    generation: str = ""  # no other set of workers in the deployment has had it
+    serial: int = 0  # of two configs of one generation, the later has the higher
+    initial_workers: int = 0  # to start with, if that is more than `min_workers`
+
+    def actor_name(self, name: str) -> str:
+        """The name in Ray of one of this generation's actors."""
+        return f"{self.generation}/{name}"
 
     @property
     def poll_seconds(self) -> float:

@@ -8,7 +8,7 @@ from difflib import get_close_matches
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, Field, SecretStr, ValidationError, field_validator, model_validator
+from pydantic import BaseModel, ConfigDict, Field, SecretStr, ValidationError, field_validator, model_validator
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict, SettingsError
 
 from tandem.cluster.engine_class import DEFAULT_ENGINE
@@ -17,6 +17,7 @@ from tandem.workers.checkpoint.hub import is_local
 from tandem.workers.config import EngineConfig, model_flag, worker_flag
 from tandem.workers.errors import StartupError, explain, quote
 from tandem.workers.fields import FlagGroup
+from tandem.workers.limits import MAX_MODEL_CHARS
 
 PREFIX = "TANDEM_"
 
@@ -55,12 +56,10 @@ class GatewaySettings(BaseModel):
     )
 
 
-class Settings(BaseSettings, GatewaySettings, EngineConfig):
-    """Each field is a flag, a variable and a key of the file. `docs/configuration.md` says what it means."""
+class ModelSettings(EngineConfig):
+    """What each model of a deployment has for itself."""
 
-    model_config = SettingsConfigDict(
-        env_prefix=PREFIX, env_ignore_empty=True, extra="forbid", frozen=True, allow_inf_nan=False
-    )
+    model_config = ConfigDict(allow_inf_nan=False)
 
     engine: str = model_flag(DEFAULT_ENGINE, "An engine of your own. Default: Tandem's.", metavar="MODULE:CLASS")
 
@@ -73,6 +72,29 @@ class Settings(BaseSettings, GatewaySettings, EngineConfig):
     outage_timeout: Timeout = worker_flag(600.0, "Longest wait with no worker.", metavar="S")
     scale_up_after: Seconds = worker_flag(5.0, "Add a worker once requests have queued this long.", metavar="S")
     scale_down_after: Seconds = worker_flag(300.0, "Remove a worker that is spare this long.", metavar="S")
+
+    @field_validator("device", "quantize", mode="before")
+    @classmethod
+    def _lower(cls, value: object) -> object:
+        return value.lower() if isinstance(value, str) else value
+
+    @model_validator(mode="after")
+    def _check_workers(self) -> Self:
+        if self.max_workers and self.max_workers < (self.workers or 1):
+            raise ValueError(f"max_workers: must be at least workers, {self.workers} (got {self.max_workers})")
+        return self
+
+
+class Settings(BaseSettings, GatewaySettings, ModelSettings):
+    """Each field is a flag, a variable and a key of the file. `docs/configuration.md` says what it means."""
+
+    model_config = SettingsConfigDict(
+        env_prefix=PREFIX, env_ignore_empty=True, extra="forbid", frozen=True, allow_inf_nan=False
+    )
+
+    served_model_name: str | None = model_flag(
+        None, "What requests call it. Default: --model.", metavar="NAME", min_length=1, max_length=MAX_MODEL_CHARS
+    )
 
     @classmethod
     def load(cls, flags: Mapping[str, Any], file: Path | None = None) -> "Settings":
@@ -89,9 +111,9 @@ class Settings(BaseSettings, GatewaySettings, EngineConfig):
         except SettingsError:  # the one variable that holds JSON
             raise StartupError(f'{PREFIX}PLUGINS must be JSON, such as {{"boost": "my_plugin:Boost"}}') from None
 
-    @field_validator("log_level", "device", "quantize", mode="before")
+    @field_validator("log_level", mode="before")
     @classmethod
-    def _lower(cls, value: object) -> object:
+    def _lower_level(cls, value: object) -> object:
         return value.lower() if isinstance(value, str) else value
 
     @field_validator("api_key_file", "tls_cert", "tls_key")
@@ -116,8 +138,6 @@ class Settings(BaseSettings, GatewaySettings, EngineConfig):
 
     @model_validator(mode="after")
     def _check_combinations(self) -> Self:
-        if self.max_workers and self.max_workers < (self.workers or 1):
-            raise ValueError(f"max_workers: must be at least workers, {self.workers} (got {self.max_workers})")
         if self.api_key is not None and self.api_key_file:
             raise ValueError("set at most one of api_key and api_key_file")
         if bool(self.tls_cert) != bool(self.tls_key):
@@ -125,6 +145,10 @@ class Settings(BaseSettings, GatewaySettings, EngineConfig):
         if self.port and self.port == self.http_port:
             raise ValueError(f"http_port: must differ from port (got {self.port} for both)")
         return self
+
+    def served(self) -> dict[str, ModelSettings]:
+        """The models by name."""
+        return {self.served_model_name or self.model: self}
 
     def engine_config(self) -> EngineConfig:
         """The engine's part. On a joined cluster a path is given in full: workers start in another folder."""

@@ -22,7 +22,9 @@ _ANSWER, _CHOICE, _USAGE = (tuple(m.DESCRIPTOR.fields_by_name) for m in (pb.Gene
 _CALL = tuple(pb.ToolCall.DESCRIPTOR.fields_by_name)
 _REASON_NUMBERS: dict[str | None, int] = {reason: number for number, reason in REASONS.items()}
 _ERRORS = {kind.code: kind for kind in errors.RequestError.__subclasses__() if kind.code != errors.RequestError.code}
-_FINER_ERRORS = {kind.__name__: kind for kind in (errors.ContextLengthExceeded, errors.ProcessorError)}
+_FINER_ERRORS = {
+    kind.__name__: kind for kind in (errors.ContextLengthExceeded, errors.ProcessorError, errors.UnknownModel)
+}
 
 
 def error_metadata(error: errors.RequestError) -> tuple[tuple[str, str], ...]:

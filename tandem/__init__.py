@@ -39,6 +39,7 @@ if TYPE_CHECKING:
         Unauthenticated as Unauthenticated,
         Unavailable as Unavailable,
         Unimplemented as Unimplemented,
+        UnknownModel as UnknownModel,
     )
     from tandem.workers.processors.base import LogitsProcessor as LogitsProcessor, TokenId as TokenId, Tokens as Tokens
     from tandem.workers.protocol import (
@@ -67,7 +68,7 @@ _MODULES = {
     "workers.chat_format": "CallSyntax ChatFormat QuotedArguments TaggedArguments",
     "workers.config": "EngineConfig",
     "workers.errors": "ContextLengthExceeded DeadlineExceeded InvalidRequest Overloaded ProcessorError RequestError "
-    "StartupError TandemError Unauthenticated Unavailable Unimplemented",
+    "StartupError TandemError Unauthenticated Unavailable Unimplemented UnknownModel",
     "workers.processors.base": "LogitsProcessor TokenId Tokens",
     "workers.protocol": "Engine EngineStats Failed Finished FinishReason Job Logprob Origin Output Piece Progress",
     "workers.request": "Message Request Tool ToolCall",

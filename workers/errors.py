@@ -2,7 +2,8 @@
 
 import re
 import reprlib
-from typing import ClassVar
+from collections.abc import Collection
+from typing import ClassVar, Self
 
 from pydantic import ValidationError
 
@@ -33,6 +34,14 @@ class InvalidRequest(RequestError):
 
 class ContextLengthExceeded(InvalidRequest):
     """The prompt leaves no room for an answer."""
+
+
+class UnknownModel(InvalidRequest):
+    """The request names a model that is not served."""
+
+    @classmethod
+    def among(cls, served: Collection[str], name: str) -> Self:
+        return cls(f"this server has only {', '.join(map(repr, served))} (got {quote(name)})", "model")
 
 
 class FieldError(ValueError):

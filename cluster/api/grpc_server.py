@@ -60,6 +60,7 @@ class GrpcServer:
         self._gateway = gateway
         self._server = grpc.aio.server(options=OPTIONS)
         self._health = health.aio.HealthServicer()  # type: ignore[attr-defined]
+        self._health_names: dict[str, None] = {}  # a removed model stays, as NOT_SERVING, for those who watch it
         self._reader = MessageReader()
         # On the wire a stream of one message is a unary request, and this way the handler does the reading.
         unary, streaming = grpc.stream_unary_rpc_method_handler, grpc.stream_stream_rpc_method_handler
@@ -98,8 +99,11 @@ class GrpcServer:
         await self._server.stop(grace)
 
     async def _show_health(self) -> None:
-        for service in ("", wire.SERVICE):
-            await self._health.set(service, _HEALTH.SERVING if self._gateway.ready else _HEALTH.NOT_SERVING)
+        gateway = self._gateway
+        self._health_names |= dict.fromkeys(gateway.models)
+        answers = {name: gateway.can_answer(name) for name in self._health_names}
+        for service, serving in (answers | {"": gateway.ready, wire.SERVICE: gateway.ready}).items():
+            await self._health.set(service, _HEALTH.SERVING if serving else _HEALTH.NOT_SERVING)
 
     def _handler(self, method: Callable[[bytes, Context], Awaitable[Message | None]]) -> Callable[..., Any]:
         async def call(_: object, context: Context) -> bytes | None:
@@ -148,10 +152,10 @@ class GrpcServer:
         return response
 
     async def _list_processors(self, data: bytes, context: Context) -> Message:
-        return self._gateway.processors()
+        return self._gateway.model(_decode(pb.ListProcessorsRequest, data).model).processors()
 
     async def _get_status(self, data: bytes, context: Context) -> Message:
-        return await self._gateway.status()
+        return await self._gateway.status(_decode(pb.GetStatusRequest, data).model)
 
 
 async def _as_proto(answer: Answer) -> Message:
@@ -186,11 +190,15 @@ async def _read(kind: type[pb.GenerateRequest | pb.TokenizeRequest], data: bytes
     return await asyncio.get_running_loop().run_in_executor(_LARGE_MESSAGES, parse)
 
 
-def _parse(kind: type[M], data: bytes) -> M:
+def _decode(kind: type[M], data: bytes) -> M:
     try:
-        message = kind.FromString(data)
+        return kind.FromString(data)
     except DecodeError:
         raise InvalidRequest(f"the message is not a valid {kind.__name__}; its strings must be UTF-8") from None
+
+
+def _parse(kind: type[M], data: bytes) -> M:
+    message = _decode(kind, data)
     asked: Any = message
     turns = asked.messages[: limits.MAX_MESSAGES]
     calls = (call for turn in turns for call in turn.tool_calls[: limits.MAX_TOOLS])

@@ -3,7 +3,9 @@
 import asyncio
 import contextlib
 import socket
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import Any
 
 import uvicorn
 from fastapi import FastAPI, Response
@@ -36,9 +38,10 @@ def make_app(gateway: Gateway) -> FastAPI:
         return PlainTextResponse("alive\n")
 
     @app.get("/readyz", response_class=PlainTextResponse, responses={503: {"description": "Not ready"}})
-    async def readyz() -> Response:
-        """A worker can answer, and this gateway is not shutting down."""
-        return PlainTextResponse("ready\n") if gateway.ready else PlainTextResponse("not ready\n", 503)
+    async def readyz(model: str = "") -> Response:
+        """A worker can answer, of that model if one is named, and this gateway is not shutting down."""
+        ready = gateway.can_answer(model) if model else gateway.ready
+        return PlainTextResponse("ready\n") if ready else PlainTextResponse("not ready\n", 503)
 
     @app.get("/metrics", response_class=PlainTextResponse)
     async def metrics() -> Response:
@@ -49,7 +52,18 @@ def make_app(gateway: Gateway) -> FastAPI:
     for api in (openai_api, responses_api, anthropic_api, model_routes, tokens_api):
         app.include_router(api.routes(gateway))
     openai_api.install(app, gateway)
+    app.openapi = partial(_with_model_names, app.openapi, gateway)  # type: ignore[method-assign]
     return app
+
+
+def _with_model_names(make_document: Callable[[], dict[str, Any]], gateway: Gateway) -> dict[str, Any]:
+    """FastAPI makes the OpenAPI document once, and the models change."""
+    document = make_document()
+    for path in document["paths"].values():
+        if body := path.get("post", {}).get("requestBody"):
+            model = body["content"]["application/json"]["schema"]["properties"]["model"]
+            model["enum"] = list(gateway.models or gateway.settings.served())
+    return document
 
 
 def with_cors(app: ASGIApp, origins: Sequence[str] | None) -> ASGIApp:

@@ -58,7 +58,9 @@ def batch(
         if len(had) < len(keys):
             lines = (line for line in read_lines(file, defaults) if line.key not in had)
             has_openai = any(line.is_openai for line in read_lines(file, defaults))
-            asyncio.run(_run(client, lines, concurrency, record, defaults if has_openai else None))
+            asyncio.run(
+                _run(client, lines, concurrency, record, defaults.get("model"), defaults if has_openai else None)
+            )
     failed = sum(results.failed.get(key, False) for key in keys)
     summary = f"{len(keys) - failed} answered, {failed} failed ({len(had)} from an earlier run): see {output}"
     print(as_text(summary), file=sys.stderr)
@@ -70,6 +72,7 @@ async def _run(
     lines: Iterator[Line],
     concurrency: int,
     record: Callable[[Line, dict[str, Any]], None],
+    model: str | None = None,
     openai_defaults: dict[str, Any] | None = None,
 ) -> None:
     """`openai_defaults` is None unless the file has OpenAI's lines. Then a line that cannot be read counts as one."""
@@ -79,13 +82,13 @@ async def _run(
             if openai_defaults is not None and (line.is_openai or line.fault):
                 from tandem.cluster.cli import openai_batch  # imported late: it loads the HTTP API
 
-                record(line, await openai_batch.outcome(line, openai_defaults, model, partial(_send, client)))
+                record(line, await openai_batch.outcome(line, openai_defaults, default_model, partial(_send, client)))
             else:
                 record(line, await _outcome(client, line))
 
     async with client:
-        await client.processors()  # a server that is not there, or a wrong key, must not be recorded as a line's error
-        model = "" if openai_defaults is None else (await client.status()).model
+        await client.processors(model)  # an absent server, a wrong key or a wrong --model is no error of a line's
+        default_model = "" if openai_defaults is None else (await client.status(model)).model
         try:
             async with asyncio.TaskGroup() as group:
                 for _ in range(concurrency):

@@ -19,7 +19,7 @@ def chat(
 
     With --tool, you type the result of each call.
     """
-    model, interactive = client.status().model, sys.stdin.isatty()
+    model, interactive = client.status(options.get("model")).model, sys.stdin.isatty()
     if interactive:
         with contextlib.suppress(ImportError):
             import readline  # noqa: F401  # gives input() a history and line editing

@@ -6,7 +6,7 @@ from typing import Any
 
 from tandem.cluster.answer import Answer, join
 from tandem.cluster.api.http.bodies import Json
-from tandem.cluster.api.http.errors import UnknownModel, Unsupported, renamed
+from tandem.cluster.api.http.errors import Unsupported, renamed
 from tandem.cluster.api.openai.bodies import Body, ChatBody, CompletionBody
 from tandem.cluster.api.openai.errors import describe
 from tandem.cluster.api.openai.replies import Prompt, renumbered, reply_to
@@ -24,7 +24,7 @@ async def outcome(line: Line, defaults: Mapping[str, Any], model: str, send: Sen
     names: dict[str, str] = {}
     request_id, error = f"batch_req_{line.key}", None
     try:
-        status, reply = 200, await _reply(_body(line, model), names, defaults, model, send)
+        status, reply = 200, await _reply(_body(line), names, defaults, model, send)
     except (Unavailable, Unauthenticated):
         raise
     except RequestError as failure:
@@ -34,7 +34,7 @@ async def outcome(line: Line, defaults: Mapping[str, Any], model: str, send: Sen
     return {"id": request_id, "custom_id": line.custom_id, "response": response, "error": error}
 
 
-def _body(line: Line, model: str) -> Body:
+def _body(line: Line) -> Body:
     if line.fault:
         raise InvalidRequest(line.fault)
     method, url, fields = line.fields.get("method", "POST"), line.fields.get("url"), line.fields.get("body")
@@ -51,15 +51,13 @@ def _body(line: Line, model: str) -> Body:
     if not isinstance(fields, dict):
         raise InvalidRequest(f"must be a JSON object (got {quote(fields)})", "body")
     body = BODIES[url].read(json.dumps(fields).encode())
-    if body.model not in (None, model):
-        raise UnknownModel(f"the server has only {model!r} (got {quote(body.model)})", "model")
     if body.stream:
         raise Unsupported("a batch has only whole answers", "stream")
     return body
 
 
 async def _reply(body: Body, names: dict[str, str], defaults: Mapping[str, Any], model: str, send: Send) -> Json:
-    reply, answers, prompts = reply_to(body, model, None), [], []
+    reply, answers, prompts = reply_to(body, body.model or model, None), [], []
     for request in body.requests(names, defaults):
         echo = body.known_echo(request)
         if (echo is None or body.return_token_ids) and request.prompt_logprobs is None:

@@ -17,6 +17,7 @@ AsyncClient: TypeAlias = "tandem.AsyncClient"
 System = Annotated[str | None, typer.Option(help="A system message.")]
 Color = Annotated[bool, typer.Option("--color", help="Colour each token: accepted green, recovered red, bonus blue.")]
 Quiet = Annotated[bool, typer.Option("--quiet", "-q", help="Leave out the figures on standard error.")]
+Model = Annotated[str | None, typer.Option(help="One of the server's models.", metavar="NAME")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 

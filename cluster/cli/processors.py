@@ -9,7 +9,7 @@ from typing import Annotated, Any
 import typer
 
 from tandem.cluster.cli.flags import flags
-from tandem.cluster.cli.options import Client, Json, connect
+from tandem.cluster.cli.options import Client, Json, Model, connect
 from tandem.cluster.cli.terminal import as_json, as_text
 from tandem.workers.errors import InvalidRequest, quote
 
@@ -18,11 +18,12 @@ from tandem.workers.errors import InvalidRequest, quote
 def processors(
     name: Annotated[str | None, typer.Argument(help="Show this one's whole JSON schema.")] = None,
     json: Json = False,
+    model: Model = None,
     *,
     client: Client,
 ) -> None:
     """List the logits processors that a request may name, with their parameters."""
-    known = client.processors()
+    known = client.processors(model)
     chosen = [info for info in known if name in (None, info.name)]
     if name is not None and not chosen:
         raise InvalidRequest(f"no processor is named {quote(name)}; there are {', '.join(p.name for p in known)}")

@@ -28,6 +28,7 @@ MAX_FAILED_STARTS = 5
 # gRPC takes in at most one new call per turn of the event loop, so turns must stay short however much is relayed.
 STREAMS_PER_TURN = 4
 STANDBY_DELAY = 0.5  # seconds to wait before starting a standby, so that resubmitted streams get the head's CPU first
+STANDBY_RECHECK = 10.0  # seconds between looks at whether a resize has made a standby worth its cost
 
 
 class Stopped(TandemError):
@@ -51,6 +52,7 @@ class RouterLink:
         self._router: Any = None
         self._session = ""
         self._attached = asyncio.Event()
+        self._reconfigured = asyncio.Event()
         self._streams: dict[str, Stream] = {}  # by attempt id
         self._outbox = Outbox()
         self._heartbeat = HeartbeatTimer()
@@ -58,6 +60,12 @@ class RouterLink:
     def expect(self, registry: dict[str, str], weights: str) -> None:
         """Name the processors and the weights that workers must have. No worker is ready before this."""
         self._expected.set_result((registry, weights))
+
+    def reconfigure(self, config: DeploymentConfig) -> None:
+        """Take a config of the same generation, and pass it on to the router."""
+        if config.serial > self.config.serial:
+            self.config = config
+            self._reconfigured.set()
 
     def submit(self, attempt: Attempt, stream: Stream) -> None:
         self._streams[attempt.id] = stream
@@ -133,20 +141,27 @@ class RouterLink:
 
     async def _relay(self) -> None:
         session = uuid.uuid4().hex
+        await self._router.reconfigure.remote(self.config)
         if (version := await self._router.start.remote()) != self.config.version:
             raise StartupError(f"Ray's head has Tandem {version}, and this gateway {self.config.version}: install one")
         await self._router.attach.remote(session)
         self._session = session
         self._heartbeat.reset()
         self._attached.set()
-        await race(self._poll(), self._send_commands(), self._keep_standby(), self._watch_head())
+        await race(self._poll(), self._send_commands(), self._send_configs(), self._keep_standby(), self._watch_head())
+
+    async def _send_configs(self) -> NoReturn:
+        while True:
+            await self._reconfigured.wait()
+            self._reconfigured.clear()
+            await self._router.reconfigure.remote(self.config)
 
     async def _keep_standby(self) -> None:
         await self._has_served.wait()  # until then, model loading needs the CPU
         await asyncio.sleep(STANDBY_DELAY)
-        placement = self.config.placement
-        if not placement.is_private or placement.max_workers > 1:  # even an idle process slows a single local worker
-            await self._call_head(self._election.prepare_standby)
+        while self.config.placement.is_private and self.config.placement.max_workers == 1:
+            await asyncio.sleep(STANDBY_RECHECK)  # even an idle process slows a single local worker
+        await self._call_head(self._election.prepare_standby)
         await asyncio.Future()
 
     async def _watch_head(self) -> None:

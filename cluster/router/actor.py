@@ -35,7 +35,6 @@ class Router:
 
     def __init__(self, config: DeploymentConfig) -> None:
         self._config = config
-        self._generation = 0
         self._supervisor = Supervisor(config, self)
         self._dispatcher = Dispatcher()
         self._sessions: dict[str, _Session] = {}
@@ -52,14 +51,14 @@ class Router:
             self._supervision = asyncio.create_task(self._supervise())
         return tandem.__version__
 
-    async def reconfigure(self, config: DeploymentConfig, generation: int) -> None:
+    async def reconfigure(self, config: DeploymentConfig) -> None:
         """Take new bounds for the workers' number and the queue. The workers themselves stay as they are.
 
-        A gateway may lag behind a change, so an older `generation` is ignored. A standby has the config of its birth:
+        A gateway may lag behind a change, so an older config is ignored. A standby has the config of its birth:
         call this before `start`.
         """
-        if generation >= self._generation:
-            self._config, self._generation = config, generation
+        if config.serial > self._config.serial:
+            self._config = config
             self._supervisor.reconfigure(config)
 
     async def attach(self, session_id: str) -> None:

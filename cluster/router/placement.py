@@ -1,6 +1,6 @@
 """How many workers there are, and what each one gets of a machine."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import fields
 
 import tandem
@@ -9,23 +9,28 @@ from tandem.cluster.settings import Settings
 from tandem.workers.errors import StartupError
 
 
-def place(settings: Settings, nodes: list[Mapping[str, float]]) -> Placement:
-    """`nodes` holds the resources of each machine. A private Ray has one, and it will never grow."""
+def place(settings: Settings, nodes: list[Mapping[str, float]], others: Sequence[Settings] = ()) -> Placement:
+    """`nodes` holds the resources of each machine. A private Ray has one, and it will never grow.
+
+    `others` are the deployment's other models, whose workers get the same share of the cores.
+    """
     private = settings.address is None
     gpus = [int(node.get("GPU", 0)) for node in nodes]
     on_gpu = settings.device == "cuda" or (settings.device == "auto" and any(gpus))
     gpu_slots = sum(gpus) * int(1 / settings.worker_gpus + 1e-9)
-    minimum = settings.workers or (gpu_slots if private and on_gpu and not settings.max_workers else 1) or 1
+    fills_gpus = private and on_gpu and not (settings.max_workers or others)
+    minimum = settings.workers or (gpu_slots if fills_gpus else 1) or 1
     maximum = settings.max_workers or minimum
     if private and on_gpu and maximum > gpu_slots:
         raise StartupError(
             f"{maximum} worker(s) with {settings.worker_gpus:g} GPU each do not fit this machine's {sum(gpus)} GPU(s): "
             "use fewer workers, a smaller worker_gpus, or device 'cpu'"
         )
-    threads = settings.threads or (1 if on_gpu and not private else _cores_per_worker(nodes, maximum))
+    sharing = maximum + sum(other.max_workers or other.workers or 1 for other in others)
+    threads = settings.threads or (1 if on_gpu and not private else _cores_per_worker(nodes, sharing))
     share: float | None = settings.memory_share
     if "memory_share" not in settings.model_fields_set:
-        share = settings.worker_gpus if on_gpu else 1 / maximum if private else None
+        share = settings.worker_gpus if on_gpu else 1 / sharing if private else None
     return Placement(
         min_workers=minimum,
         max_workers=maximum,

@@ -34,14 +34,15 @@ class RouterElection:
             self._start(next_number)
 
     def _list_routers(self) -> tuple[list[Any], int]:
-        routers = {int(name.removeprefix(ROUTER_PREFIX)): actor for name, actor in find_actors(ROUTER_PREFIX).items()}
+        found = find_actors(self._config.generation, ROUTER_PREFIX)
+        routers = {int(name.removeprefix(ROUTER_PREFIX)): actor for name, actor in found.items()}
         live = [actor for _, actor in sorted(routers.items()) if actor and actor != self._dead]
         return live, max(routers, default=0) + 1
 
     def _start(self, number: int) -> Any:
         # Losing the head ends a deployment anyway, so a router there adds no way to fail. Other nodes come and go.
         return self._class.options(
-            name=f"{ROUTER_PREFIX}{number}",
+            name=self._config.actor_name(f"{ROUTER_PREFIX}{number}"),
             lifetime="detached",
             get_if_exists=True,
             num_cpus=0,

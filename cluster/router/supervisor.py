@@ -49,10 +49,10 @@ class Supervisor:
 
     async def adopt(self) -> None:
         """Take over the workers that an earlier router left."""
-        for name, actor in (await in_thread(find_actors, WORKER_PREFIX)).items():
+        for name, actor in (await in_thread(find_actors, self._config.generation, WORKER_PREFIX)).items():
             if actor:
                 self._watch(WorkerLink(name, actor, self._config, adopted=True))
-        self._scaler = Scaler(self._config, len(self.links))
+        self._scaler = Scaler(self._config, len(self.links) or self._config.initial_workers)
         # Every request is about to come back at once, and they should not all go to the first worker that answers.
         deadline = time.monotonic() + ADOPTION_SECONDS
         while time.monotonic() < deadline and not all(link.has_reported for link in self.links):
@@ -157,7 +157,7 @@ class Supervisor:
     def _start(self, name: str) -> Any:
         placement = self._config.placement
         return self._worker_class.options(
-            name=name,
+            name=self._config.actor_name(name),
             lifetime="detached",
             num_cpus=placement.cpus,
             num_gpus=placement.gpus,

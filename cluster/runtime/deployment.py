@@ -24,8 +24,8 @@ _RECORDS = ("settings", "placement", "processors", "context", "revision", "weigh
 
 
 class Deployment:
-    def __init__(self, name: str) -> None:
-        self.name = name
+    def __init__(self, name: str, generation: str = "") -> None:
+        self.name, self.generation = name, generation
         self.namespace = _NAMESPACE_PREFIX + name
         self.created_here = False
         self._agreed: dict[str, dict[str, Any]] = {}
@@ -69,9 +69,9 @@ class Deployment:
         self._agreed[kind] = ours
 
     @classmethod
-    def of_actor(cls) -> "Deployment":
+    def of_actor(cls, generation: str) -> "Deployment":
         """The deployment that the calling actor belongs to."""
-        return cls(ray.get_runtime_context().namespace.removeprefix(_NAMESPACE_PREFIX))
+        return cls(ray.get_runtime_context().namespace.removeprefix(_NAMESPACE_PREFIX), generation)
 
     def agree_on_context(self, fitting: int) -> int:
         """The first worker to load its model chooses the context for all."""
@@ -89,7 +89,7 @@ class Deployment:
         """End every actor, and say how many there were. With the records gone, no gateway starts them again."""
         self._delete_records()
         stopped: set[str] = set()
-        while actors := find_actors():
+        while actors := find_actors(self.generation):
             for name in sorted(filter(actors.get, actors), key=lambda name: not name.startswith(ROUTER_PREFIX)):
                 ray.kill(actors[name])
             stopped.update(actors)
@@ -105,12 +105,14 @@ class Deployment:
         return None if stored is None else dict(json.loads(stored))
 
 
-def find_actors(prefix: str = "") -> dict[str, Any]:
-    """The actors by name, with None for one that has ended since Ray listed it."""
-    actors = dict.fromkeys(name for name in ray.util.list_named_actors() if name.startswith(prefix))
+def find_actors(generation: str, prefix: str = "") -> dict[str, Any]:
+    """A generation's actors by their names within it, with None for one that has ended since Ray listed it."""
+    scope = f"{generation}/"
+    listed = ray.util.list_named_actors()
+    actors = dict.fromkeys(name.removeprefix(scope) for name in listed if name.startswith(scope + prefix))
     for name in actors:
         with contextlib.suppress(ValueError):
-            actors[name] = ray.get_actor(name)
+            actors[name] = ray.get_actor(scope + name)
     return actors
 
 

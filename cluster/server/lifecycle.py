@@ -132,12 +132,15 @@ class _Server:
         capabilities: EngineCapabilities,
         loading: Awaitable[Preprocessor],
     ) -> None:
+        from tandem.cluster.gateway.served_model import ServedModel
+
         settings = self._settings
         preprocessor = await loading
         await in_thread(deployment.require_same, "processors", preprocessor.registry.fingerprints())
         weights = await in_thread(startup.agree_on_weights, settings.model, deployment)
         link.expect(preprocessor.registry.fingerprints(), weights)
-        self._gateway.begin(preprocessor, capabilities, link)
+        [name] = settings.served()
+        self._gateway.serve([ServedModel(name, settings, preprocessor, capabilities, link, self._gateway.shared)])
         sys.setswitchinterval(0.001)  # a busy loop must not keep the threads of gRPC, Ray and the preprocessor waiting
         gc.freeze()  # what was imported is never garbage, and walking it would stall every stream
         await startup.await_workers(settings, link, deployment.created_here)

@@ -46,7 +46,7 @@ class Worker:
         self._id = worker_id
         self._config = config
         self._node_id = ray.get_runtime_context().get_node_id()
-        self._deployment = Deployment.of_actor()
+        self._deployment = Deployment.of_actor(config.generation)
         self._raylet_pid = os.getppid()
         self._registry_sent_in = ""  # a session, not a flag: the last router's poll may still be under way
         self._weights = ""

@@ -13,7 +13,7 @@ from tandem.cluster.api.http.blocks import Block, BlockReply
 from tandem.cluster.api.http.bodies import Json
 from tandem.cluster.api.http.conversation import pack_thought
 from tandem.cluster.api.http.transport import large_json
-from tandem.cluster.gateway.gateway import Gateway
+from tandem.cluster.gateway.served_model import ServedModel
 from tandem.cluster.gateway.stream import Stream
 from tandem.workers.errors import RequestError
 
@@ -26,9 +26,9 @@ _DELTAS = {
 
 
 class MessageReply(BlockReply):
-    def __init__(self, body: MessageBody, stream: Stream, gateway: Gateway) -> None:
+    def __init__(self, body: MessageBody, stream: Stream, model: ServedModel) -> None:
         super().__init__(body.return_token_ids)
-        self._head = {"id": stream.request_id, "type": "message", "role": "assistant", "model": gateway.model}
+        self._head = {"id": stream.request_id, "type": "message", "role": "assistant", "model": model.name}
         self._usage = stream.progress.usage
         self._omits_thought = body.thinking is not None and body.thinking.display == "omitted"
         self._at_length = "max_tokens" if stream.job.max_tokens == body.max_tokens else "model_context_window_exceeded"

@@ -135,11 +135,11 @@ def constrain(fields: Json, names: Names, schema: Json, path: str) -> None:
     fields["json_schema"], names["json_schema"] = schema, path
 
 
-def documented(kind: type[BaseModel], model: str) -> Json:
+def documented(kind: type[BaseModel]) -> Json:
     """The routes read their own bodies, after the key and off the event loop, so FastAPI must be told of them."""
     schema = kind.model_json_schema()
     definitions = schema.pop("$defs", {})
-    schema["properties"]["model"] = {"type": "string", "enum": [model]}
+    schema["properties"]["model"] = {"type": "string"}
 
     def inlined(node: Any) -> Any:
         if isinstance(node, list):

@@ -3,15 +3,11 @@
 from collections.abc import Mapping
 
 from tandem.cluster.gateway.body_budget import ReadTimeout
-from tandem.workers.errors import InvalidRequest, RequestError
+from tandem.workers.errors import InvalidRequest, RequestError, UnknownModel
 
 
 class NotFound(InvalidRequest):
     """The request names something that this server does not have."""
-
-
-class UnknownModel(NotFound):
-    """The request names another model than the one that is served."""
 
 
 class Unsupported(InvalidRequest):

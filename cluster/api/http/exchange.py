@@ -16,10 +16,11 @@ from starlette.requests import ClientDisconnect
 from tandem.cluster.answer import LARGE_ANSWER, Answer
 from tandem.cluster.api.http.blocks import BlockReply
 from tandem.cluster.api.http.bodies import Body, Json, Names, documented
-from tandem.cluster.api.http.errors import HEADERS, NotFound, UnknownModel, renamed, status_of
+from tandem.cluster.api.http.errors import HEADERS, NotFound, renamed, status_of
 from tandem.cluster.api.http.transport import EventStream, read_body, typed_event, while_connected, write_in_thread
 from tandem.cluster.gateway.body_budget import SMALL_BODY_BYTES
 from tandem.cluster.gateway.gateway import Gateway
+from tandem.cluster.gateway.served_model import ServedModel
 from tandem.cluster.gateway.stream import Stream, read_whole
 from tandem.cluster.tasks import PacedThread
 from tandem.workers.errors import RequestError, quote
@@ -33,9 +34,10 @@ LARGE_BODIES = PacedThread("large-bodies")  # one at a time, which bounds the me
 
 
 class Exchange(Generic[B]):
-    """What a route is given: its `body`, and the ways to answer it."""
+    """What a route is given: its `body`, the `model` that this names, and the ways to answer it."""
 
     body: B
+    model: ServedModel
 
     def __init__(self, gateway: Gateway, closing: ExitStack) -> None:
         self.names: Names = {}
@@ -47,35 +49,36 @@ class Exchange(Generic[B]):
     async def read(self, kind: type[B], data: bytes) -> None:
         def parse() -> None:
             self.body = kind.read(data)
-            check_model(self._gateway, self.body.model)
             self._requests = self.body.requests(self.names)
 
-        self._arrival.enter_context(self._gateway.arrival())
         self._is_large = len(data) > SMALL_BODY_BYTES
-        await self.in_thread(parse)
+        with self._gateway.parsing():
+            await self.in_thread(parse)
+        self.model = self._gateway.model(self.body.model)
+        self._arrival.enter_context(self.model.arrival())
 
     async def in_thread(self, work: Callable[[], Any]) -> Any:
         """For work that grows with the body."""
         return await asyncio.get_running_loop().run_in_executor(LARGE_BODIES if self._is_large else None, work)
 
     async def tokenize(self) -> tuple[int, ...]:
-        self._arrival.close()  # the gateway counts it from here
+        self._arrival.close()  # the model counts it from here
         with self._gateway.counting_refusals():
-            return await self._gateway.tokenize(self._requests[0]) if self._requests else ()
+            return await self.model.tokenize(self._requests[0]) if self._requests else ()
 
     async def open(self) -> list[Stream]:
         """One for each of the body's requests. They are closed when the exchange ends."""
         with self._arrival:
             keep = self._closing.enter_context
-            return [keep(await self._gateway.open(request, has_arrived=True)) for request in self._requests]
+            return [keep(await self.model.open(request, has_arrived=True)) for request in self._requests]
 
     def event_stream(self, events: AsyncIterator[str]) -> Response:
         """The streams stay open until this response ends."""
         return EventStream(events, self._closing.pop_all().close)
 
-    async def answer(self, make_reply: Callable[[B, Stream, Gateway], BlockReply], *, streamed: bool) -> Response:
+    async def answer(self, make_reply: Callable[[B, Stream, ServedModel], BlockReply], *, streamed: bool) -> Response:
         [stream] = await self.open()
-        reply = make_reply(self.body, stream, self._gateway)
+        reply = make_reply(self.body, stream, self.model)
         if not streamed:
             whole = await read_whole(stream, stream)
             content = await write_in_thread(whole.size, partial(reply.whole, whole))
@@ -124,7 +127,7 @@ class Api:
                 description=route.__doc__,
                 tags=[self.name],
                 dependencies=self.declared_keys(),
-                openapi_extra=documented(kind, self.gateway.model),
+                openapi_extra=documented(kind),
             )(serve)
 
         return add
@@ -176,8 +179,3 @@ class Api:
 
     def refusal(self, error: RequestError) -> Response:
         return JSONResponse(self.error_body(error), status := status_of(error), HEADERS.get(status))
-
-
-def check_model(gateway: Gateway, name: str | None) -> None:
-    if name is not None and name != gateway.model:
-        raise UnknownModel(f"this server has only {gateway.model!r} (got {quote(name)})", "model")

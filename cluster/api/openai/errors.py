@@ -5,8 +5,8 @@ from typing import Any
 
 from fastapi.responses import JSONResponse
 
-from tandem.cluster.api.http.errors import HEADERS, UnknownModel, Unsupported, status_of
-from tandem.workers.errors import ContextLengthExceeded, RequestError, Unimplemented
+from tandem.cluster.api.http.errors import HEADERS, Unsupported, status_of
+from tandem.workers.errors import ContextLengthExceeded, RequestError, Unimplemented, UnknownModel
 
 _CLIENT = "invalid_request_error"
 _CODE_BY_CLASS: dict[type[RequestError], str] = {

@@ -18,6 +18,7 @@ from tandem.cluster.api.openai.errors import describe, error_body, error_respons
 from tandem.cluster.api.openai.replies import Prompt, Reply, renumbered, reply_to
 from tandem.cluster.api.openai.tokens import decode
 from tandem.cluster.gateway.gateway import Gateway
+from tandem.cluster.gateway.served_model import ServedModel
 from tandem.cluster.gateway.stream import Stream, read_whole
 from tandem.workers.errors import RequestError, quote
 
@@ -27,14 +28,14 @@ def routes(gateway: Gateway) -> fastapi.APIRouter:
     api = Api(gateway, router, "OpenAI", lambda error: describe(error)[1])
 
     async def create_chat_completion(exchange: Exchange[ChatBody]) -> Response:
-        return await _complete(gateway, exchange)
+        return await _complete(exchange)
 
     for path in ("/v1/chat/completions", "/chat/completions"):  # llama.cpp's clients may leave /v1 out
         api.post(path, ChatBody)(create_chat_completion)
 
     @api.post("/v1/completions", CompletionBody)
     async def create_completion(exchange: Exchange[CompletionBody]) -> Response:
-        return await _complete(gateway, exchange)
+        return await _complete(exchange)
 
     @router.get("/health")
     async def health() -> Response:
@@ -65,11 +66,11 @@ def install(app: fastapi.FastAPI, gateway: Gateway) -> None:
     app.exception_handler(HTTPException)(unrouted)
 
 
-async def _complete(gateway: Gateway, exchange: Exchange[Any]) -> Response:
-    body, streams = exchange.body, await exchange.open()
-    reply = reply_to(body, gateway.model, gateway.preprocessor.model_info.end_token_ids)
+async def _complete(exchange: Exchange[Any]) -> Response:
+    body, model, streams = exchange.body, exchange.model, await exchange.open()
+    reply = reply_to(body, model.name, model.preprocessor.model_info.end_token_ids)
     try:
-        prompts = (_prompt(gateway, body, stream) for stream in streams)
+        prompts = (_prompt(model, body, stream) for stream in streams)
         reply.begin(await asyncio.to_thread(list, prompts) if body.echo else list(prompts))
     except RequestError as error:
         for stream in streams:
@@ -103,9 +104,9 @@ async def _complete(gateway: Gateway, exchange: Exchange[Any]) -> Response:
     return exchange.event_stream(events())
 
 
-def _prompt(gateway: Gateway, body: Body, stream: Stream) -> Prompt:
+def _prompt(model: ServedModel, body: Body, stream: Stream) -> Prompt:
     ids, echo = stream.job.prompt, body.known_echo(stream.job.request)
-    return Prompt(ids, decode(ids, gateway.preprocessor.model_info) if echo is None else echo)
+    return Prompt(ids, decode(ids, model.preprocessor.model_info) if echo is None else echo)
 
 
 def _large_events(reply: Reply, part: Answer, prompt_tokens: int) -> str:

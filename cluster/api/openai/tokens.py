@@ -62,13 +62,13 @@ def routes(gateway: Gateway) -> fastapi.APIRouter:
     async def tokenize(exchange: Exchange[TokenizeBody]) -> Response:
         """The ids that the model would be given, whether or not they fit the context."""
         ids = await exchange.tokenize()
-        reply = {"tokens": ids, "count": len(ids), "max_model_len": gateway.preprocessor.max_context}
+        reply = {"tokens": ids, "count": len(ids), "max_model_len": exchange.model.preprocessor.max_context}
         return Response(await write_in_thread(len(ids), lambda: large_json(reply)), media_type="application/json")
 
     @api.post("/detokenize", DetokenizeBody)
     async def detokenize(exchange: Exchange[DetokenizeBody]) -> Response:
         """The text of token ids, with the names of special tokens."""
-        ids, model_info = exchange.body.tokens, gateway.preprocessor.model_info
+        ids, model_info = exchange.body.tokens, exchange.model.preprocessor.model_info
         with gateway.counting_refusals():
             content = await exchange.in_thread(lambda: large_json({"prompt": decode(ids, model_info)}))
         return Response(content, media_type="application/json")

@@ -46,14 +46,15 @@ def bench(
     options = {"temperature": 0, "max_tokens": DEFAULT_TOKENS, **given}
     listed = load_prompts(prompts, raw=raw)
     work = list(islice(cycle(listed), count or max(len(listed), streams)))
-    status, ours = client.status(), timer.timed(client, **options)
-    client.generate("Hello", max_tokens=4)  # so that no timed request includes the connection
+    model = given.get("model")
+    status, ours = client.status(model), timer.timed(client, **options)
+    client.generate("Hello", model=model, max_tokens=4)  # so that no timed request includes the connection
     print(f"Timing {len(work)} requests...", file=sys.stderr)
     peers = {}
     if transformers:
         from tandem.cluster.cli.bench.transformers_peer import Transformers
 
-        peer = Transformers(status.model, options["max_tokens"])
+        peer = Transformers(status.models[0].source, options["max_tokens"])
         turns = [(ours(prompt), peer(prompt)) for prompt in work]
         timings, peers = [turn[0] for turn in turns], {peer.name: timer.summarize([turn[1] for turn in turns])}
     else:
@@ -79,7 +80,9 @@ def _check(plot: Path | None, transformers: bool, streams: int, given: dict[str,
     if plot and not find_spec("matplotlib"):
         raise TandemError("--plot needs matplotlib: pip install matplotlib")
     unmatched = sorted(
-        name for name in given.keys() - {"max_tokens", "draft_tokens"} if (name, given[name]) != ("temperature", 0)
+        name
+        for name in given.keys() - {"model", "max_tokens", "draft_tokens"}
+        if (name, given[name]) != ("temperature", 0)
     )
     if transformers and (streams > 1 or unmatched):
         raise TandemError(

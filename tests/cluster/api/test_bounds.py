@@ -16,6 +16,7 @@ from tandem.cluster.api.http_server import make_app
 from tandem.cluster.api.openai.bodies import ChatBody, CompletionBody
 from tandem.cluster.api.openai.replies import Prompt, reply_to
 from tandem.cluster.gateway.gateway import Gateway
+from tandem.cluster.gateway.served_model import ServedModel
 from tandem.cluster.request_builder import build_request
 from tandem.cluster.settings import Settings
 from tandem.workers.errors import InvalidRequest
@@ -127,7 +128,7 @@ def test_a_list_of_prompts_shares_its_other_fields_and_counts_them_once_for_each
 def test_whatever_makes_a_conversation_long_keeps_it_off_the_threads_of_short_ones(fields):
     async def scenario():
         gateway, _ = gateway_with_capacity(1)
-        gateway.preprocessor.tokenize = lambda _: threading.current_thread().name
+        gateway.model().preprocessor.tokenize = lambda _: threading.current_thread().name
         options = HELLO | fields
         return await gateway.tokenize(build_request(options.pop("messages"), options))
 
@@ -137,7 +138,7 @@ def test_whatever_makes_a_conversation_long_keeps_it_off_the_threads_of_short_on
 def gateway_with_capacity(capacity):
     gateway = Gateway(Settings())
     config = SimpleNamespace(max_queue=capacity - 64, max_sequences=0, placement=SimpleNamespace(max_workers=1))
-    gateway.begin(Mock(), Mock(honours=()), Mock(config=config))
+    gateway.serve([ServedModel("m", Settings(), Mock(), Mock(honours=()), Mock(config=config), gateway.shared)])
     app = make_app(gateway)
 
     async def post(body):
@@ -157,7 +158,7 @@ def test_an_unforeseen_error_has_openais_shape_and_is_counted(monkeypatch):
         gateway, post = gateway_with_capacity(1)
         response = await post(HELLO)
         assert (response.status_code, response.body["error"]["type"]) == (500, "server_error")
-        assert gateway._metrics.requests["INTERNAL"] == 1
+        assert gateway.shared.metrics.requests["INTERNAL"] == 1
 
     asyncio.run(scenario())
 
@@ -173,12 +174,12 @@ def test_work_on_tools_is_bounded_awaited_by_a_drain_and_dropped_with_its_client
 
     async def scenario():
         gateway, post = gateway_with_capacity(3)
-        gateway.preprocessor.prepare = prepare
+        gateway.model().preprocessor.prepare = prepare
         running = [post(HELLO | TOOLS), post(HELLO | TOOLS)]
         while len(begun) < 2:
             await asyncio.sleep(0.01)
         queued = post(HELLO | TOOLS)
-        while gateway._arriving < 3:
+        while gateway.model().arriving < 3:
             await asyncio.sleep(0.01)
         assert (await post(HELLO | TOOLS)).status_code == 429
         queued.cancel()

@@ -13,7 +13,7 @@ from tandem.cluster.api.http.errors import Unsupported
 from tandem.cluster.api.http.transport import large_json
 from tandem.cluster.api.openai.errors import as_body
 from tandem.cluster.api.openai.responses.bodies import ENCRYPTED, Mode, ResponseBody
-from tandem.cluster.gateway.gateway import Gateway
+from tandem.cluster.gateway.served_model import ServedModel
 from tandem.cluster.gateway.stream import Stream
 from tandem.workers import limits
 from tandem.workers.errors import InvalidRequest, Overloaded, RequestError
@@ -25,7 +25,7 @@ _EVENTS = {"thought": "reasoning_text", "text": "output_text", "call": "function
 
 
 class ResponseReply(BlockReply):
-    def __init__(self, body: ResponseBody, stream: Stream, gateway: Gateway) -> None:
+    def __init__(self, body: ResponseBody, stream: Stream, model: ServedModel) -> None:
         super().__init__(body.return_token_ids)
         if body.wants_logprobs and stream.job.layout:
             stream.close(Unsupported.code)
@@ -35,8 +35,8 @@ class ResponseReply(BlockReply):
                 "logprobs",
             )
         self._body, self._request, self._usage = body, stream.job.request, stream.progress.usage
-        self._model, self._created, self._key = gateway.model, int(time.time()), uuid.uuid4().hex
-        self._ends = {*gateway.preprocessor.model_info.end_token_ids, *self._request.stop_token_ids}
+        self._model, self._created, self._key = model.name, int(time.time()), uuid.uuid4().hex
+        self._ends = {*model.preprocessor.model_info.end_token_ids, *self._request.stop_token_ids}
         self._numbers = itertools.count()
         self._logprobs: list[Json] = []
         self._sent_logprobs = 0
