@@ -1,5 +1,6 @@
 """Tandem's own engine. Its step is the whole algorithm: schedule, propose, score, verify, commit."""
 
+import itertools
 import threading
 import time
 from dataclasses import replace
@@ -13,11 +14,13 @@ from tandem.workers.engine.capacity import Backoff, provision
 from tandem.workers.engine.proposers import make_drafter
 from tandem.workers.engine.scorer import Scorer
 from tandem.workers.engine.shares import Shares
+from tandem.workers.engine.step import Step
 from tandem.workers.errors import RequestError
 from tandem.workers.frontend.preprocessor import Preprocessor
 from tandem.workers.models.arithmetic import describe_arithmetic
 from tandem.workers.models.base import Batch, Model
 from tandem.workers.models.load import load_model
+from tandem.workers.models.runner import LocalRunner, Runner
 from tandem.workers.models.self_draft import load_self_draft
 from tandem.workers.protocol import EngineStats, Failed, Finished, Job, Output, Piece
 from tandem.workers.request import Request
@@ -35,22 +38,45 @@ class SpeculativeEngine:
     can_resume: ClassVar[bool] = True
 
     def step(self) -> list[Output]:
+        """Launch as many steps as the target can have in flight, and finish the oldest."""
         outputs = self._admit() + self._drop_finished(self.scorer.recall())
-        batch = [Scheduled(sequence, count) for sequence, count in self.scheduler.schedule()]
-        if not (batch := self.shares.allot(batch, self.scheduler.step_tokens)):
-            return outputs
-        started = time.perf_counter()
         with torch.no_grad():
             try:
-                self.drafter.propose(batch)
-                drafted = time.perf_counter()
-                logits = self.target.forward(Batch.pack([entry.span(self.scheduler.states) for entry in batch]))
-                scores, logits = self.scorer.score(batch, logits)
+                while len(self._in_flight) < self.runner.depth and (step := self.launch()):
+                    self._in_flight.append(step)
             except torch.OutOfMemoryError:  # no sequence has changed yet
-                return outputs + self._resize_steps(out_of_memory=True)
-            verdicts = self.verifier.verify(batch, logits)
-        self._record_times(verdicts, drafted - started, time.perf_counter() - drafted)
-        outputs += self._commit(verdicts, scores)
+                outputs += self._resize_steps(out_of_memory=True)
+            return outputs + self.finish(self._in_flight.pop(0)) if self._in_flight else outputs
+
+    def launch(self) -> Step | None:
+        """Schedule, propose, and start the target's pass. None if no sequence can run now."""
+        scheduler = self.scheduler
+        batch = [Scheduled(sequence, count) for sequence, count in scheduler.schedule(self.runner.depth)]
+        if not (batch := self.shares.allot(batch, scheduler.step_tokens, alone=not self._in_flight)):
+            return None
+        started = time.perf_counter()
+        self.drafter.propose(batch)
+        drafted = time.perf_counter()
+        spans = [entry.span(scheduler.states) for entry in batch]
+        wait, number = self.runner.launch(Batch.pack(spans)), next(self._step_numbers)
+        for entry in batch:
+            entry.sequence.in_flight = number
+        wanted = [span.wanted for span in spans]
+        return Step(number, batch, wanted, wait, drafted - started, time.perf_counter() - drafted)
+
+    def finish(self, step: Step) -> list[Output]:
+        """Wait for the pass, score, verify and commit."""
+        if step.is_abandoned:
+            return []
+        started = time.perf_counter()
+        try:
+            batch, logits = step.collect()
+            scores, logits = self.scorer.score(batch, logits)
+        except torch.OutOfMemoryError:  # no sequence has changed yet
+            return self._resize_steps(out_of_memory=True)
+        verdicts = self.verifier.verify(batch, logits)
+        self._record_times(step, verdicts, step.launch_seconds + time.perf_counter() - started)
+        outputs = self._commit(verdicts, scores)
         return outputs + self._resize_steps(out_of_memory=any(verdict.out_of_memory for verdict in verdicts))
 
     def add(self, job: Job) -> None:
@@ -107,6 +133,9 @@ class SpeculativeEngine:
         With `as_gpu`, models on CPU are sampled and verified as a GPU's are, in Triton's interpreter.
         """
         self.preprocessor, self.target = preprocessor, target
+        self.runner = target if isinstance(target, Runner) else LocalRunner(target)
+        self._in_flight: list[Step] = []  # oldest first
+        self._step_numbers = itertools.count(1)
         model_info, device = preprocessor.model_info, target.device
         self.capacity = provision(config, preprocessor.max_context, target, draft, self.agree_on_context)
         preprocessor.max_context = self.capacity.max_context
@@ -155,11 +184,12 @@ class SpeculativeEngine:
             return [Failed(too_large.job.id, self._backoff.refusal(too_large))]
         return []
 
-    def _record_times(self, verdicts: list[Verdict], draft_seconds: float, target_seconds: float) -> None:
+    def _record_times(self, step: Step, verdicts: list[Verdict], target_seconds: float) -> None:
+        """The time in which the engine worked on other steps is not charged to this one."""
         if all(verdict.entry.count == 1 and verdict.tokens for verdict in verdicts):
             planner = self.drafter.planner
-            planner.target_cost.observe(planner.rows, target_seconds)
-            planner.finish(sum(len(verdict.tokens) for verdict in verdicts), draft_seconds + target_seconds)
+            planner.target_cost.observe(step.rows, target_seconds)
+            planner.finish(sum(len(verdict.tokens) for verdict in verdicts), step.draft_seconds + target_seconds)
 
     def _commit(self, verdicts: list[Verdict], scores: dict[Sequence, Scores]) -> list[Output]:
         for verdict in verdicts:

@@ -17,8 +17,8 @@ class Shares:
         self.request_seconds = limits.MAX_REQUEST_STEP_SECONDS
         self.step_seconds = limits.MAX_SHARED_STEP_SECONDS
 
-    def allot(self, batch: list[Scheduled], step_tokens: int) -> list[Scheduled]:
-        """The batch, less the rows that their requests cannot afford. It is never emptied."""
+    def allot(self, batch: list[Scheduled], step_tokens: int, *, alone: bool = True) -> list[Scheduled]:
+        """The batch, less the rows that their requests cannot afford. It is never emptied if no other is in flight."""
         requests: dict[Share, list[Scheduled]] = {}
         for entry in batch:
             if entry.end > entry.sequence.next_row:  # else it only computes its prompt, which the scheduler bounds
@@ -28,7 +28,10 @@ class Shares:
         seconds = min(self.request_seconds, self.step_seconds / len(requests))
         step_rows = max(step_tokens, LEAST_STEP_ROWS)
         rows = max(LEAST_ROWS, min(step_rows, 2 * step_rows // len(requests)))
-        waiting = self._sitting_out([share for share in requests if share.row_seconds > seconds], len(requests))
+        costly = sorted((share for share in requests if share.row_seconds > seconds), key=lambda share: -share.waited)
+        waiting = self._sitting_out(costly)
+        if alone and len(waiting) == len(requests):
+            waiting.remove(costly[0])
         for share, entries in requests.items():
             share.waited = share.waited + 1 if share in waiting else 0
             share.allowance = seconds
@@ -38,9 +41,8 @@ class Shares:
             share.proposals = min(rows - sum(entry.count for entry in entries), affordable - used)
         return [entry for entry in batch if entry.count]
 
-    def _sitting_out(self, costly: list[Share], requests: int) -> set[Share]:
+    def _sitting_out(self, costly: list[Share]) -> set[Share]:
         """Of the requests whose one row exceeds their share, those that have not waited for it or do not fit."""
-        costly.sort(key=lambda share: -share.waited)
         left, waiting = self.step_seconds, set()
         for share in costly:
             due = share.waited >= MOST_WAITS or (share.waited + 1) * self.request_seconds >= share.row_seconds
@@ -48,7 +50,7 @@ class Shares:
                 left -= share.row_seconds
             else:
                 waiting.add(share)
-        return waiting - {costly[0]} if len(waiting) == requests else waiting
+        return waiting
 
 
 def _trim(entries: list[Scheduled], most: float) -> int:

@@ -77,6 +77,25 @@ class Batch:
         )
 
 
+@dataclass(frozen=True, slots=True)
+class Part:
+    """Which of a model's layers to load, and which of their hidden states each pass returns."""
+
+    layers: range | None = None  # None is all. The embedding goes with the first, and the head with the last.
+    # Ascending. Each gives the residual stream as it enters that layer, if loaded. One past the last is the final norm.
+    aux_layers: tuple[int, ...] = ()
+
+
+WHOLE = Part()
+
+
+@dataclass(frozen=True, slots=True)
+class ModelOutput:
+    logits: torch.Tensor  # float32 [wanted, vocab]; no rows from a part without the head
+    # [rows, kept, size]: those of the part's `aux_layers`, and then the output of a part without the head
+    hidden_states: torch.Tensor | None = None
+
+
 class RecurrentState(Protocol):
     """Numbered slots, each for the state of all recurrent layers at one position of one sequence."""
 
@@ -107,3 +126,12 @@ class Model(Protocol):
         The caller owns the result. On CPU a row's bits depend on its sequence's tokens alone, never
         on the batch, the chunking, the blocks or the number of threads.
         """
+
+
+class FusedModel(Model, Protocol):
+    """One of our architectures, or a part of it."""
+
+    part: Part
+
+    def run(self, batch: Batch, hidden: torch.Tensor | None = None) -> ModelOutput:
+        """`forward`, with hidden states. `hidden`, [rows, size], enters a part that lacks the embedding."""

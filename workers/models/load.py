@@ -9,20 +9,24 @@ from tandem.workers.checkpoint.model_info import context_of
 from tandem.workers.config import EngineConfig
 from tandem.workers.errors import StartupError, quote
 from tandem.workers.models.architectures import architecture_of
-from tandem.workers.models.base import Model
+from tandem.workers.models.base import WHOLE, Model, Part
 from tandem.workers.models.cuda.load import load_on_gpu, wants_gpu
 from tandem.workers.models.machine import free_ram, usable_cores
+from tandem.workers.models.parts import check_part, part_share
 from tandem.workers.models.support import check_config
 
 ROUNDED_BYTES = {"int8": 1.04, "int4": 0.6, "draft": 0.75}  # of one weight, with its share of a scale
 
 
-def load_model(name: str, config: EngineConfig, *, draft: bool = False, self_draft: bool = False) -> Model:
+def load_model(
+    name: str, config: EngineConfig, *, draft: bool = False, self_draft: bool = False, part: Part = WHOLE
+) -> Model:
     """A checkpoint as a model without a KV cache yet. On CPU a draft's weights are rounded to 5 bits."""
     revision = locate(name, None if draft else config.revision, weights=False).commit
     check_model(name, revision)
     checkpoint = open_checkpoint(name, revision)
     weights, model_config = checkpoint.weights(), checkpoint.config
+    check_part(name, model_config, part)
     max_context = min(context_of(model_config), config.max_context or context_of(model_config))
     if wants_gpu(config):
         return load_on_gpu(model_config, weights, max_context, config)
@@ -34,8 +38,10 @@ def load_model(name: str, config: EngineConfig, *, draft: bool = False, self_dra
     )
     kv_dtype = "float16" if draft else config.kv_cache_dtype or ("float16" if prefers_float16 else "float32")
     rounded = int(weights.parameters * ROUNDED_BYTES[quantize]) if quantize else weights.stored_bytes
-    _check_memory(name, min(rounded, weights.stored_bytes))  # a weight that has fewer bits already is kept
-    return _load_on_cpu(model_config, weights, max_context, config.threads or usable_cores(), quantize, kv_dtype)
+    needed = min(rounded, weights.stored_bytes)  # a weight that has fewer bits already is kept
+    _check_memory(name, int(needed * part_share(weights, model_config, part)))
+    threads = config.threads or usable_cores()
+    return _load_on_cpu(model_config, weights, max_context, threads, quantize, kv_dtype, part)
 
 
 def weight_sizes(name: str, revision: str | None = None) -> tuple[int, int]:
@@ -69,6 +75,7 @@ def _load_on_cpu(
     threads: int,
     quantize: str | None,
     kv_dtype: str,
+    part: Part = WHOLE,
 ) -> Model:
     from tandem.workers.models.cpu.jit.chip import host
     from tandem.workers.models.cpu.jit.thread_pool import thread_pool_of
@@ -79,7 +86,7 @@ def _load_on_cpu(
     torch.set_num_threads(1)  # the kernels use the cores, and torch's idle threads would spin on them
     packer = Packer(weights, host(), thread_pool_of(threads), PRECISIONS.get(quantize or ""))
     if family := architecture_of(model_config):
-        return CpuModel(family(model_config, packer, max_context), packer, max_context, FloatType(kv_dtype))
+        return CpuModel(family(model_config, packer, max_context, part), packer, max_context, FloatType(kv_dtype))
     # Imported late: transformers' modelling code takes seconds.
     from tandem.workers.models.cpu.backend import CpuBackend
     from tandem.workers.models.transformers_loader import load_module

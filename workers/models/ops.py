@@ -7,12 +7,14 @@ they launch kernels, under graph capture or not. An architecture must therefore 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import compress
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import torch
 from torch import Tensor
 
 from tandem.workers.checkpoint.quantized import Weight
+from tandem.workers.models.base import Part
 
 Activation: TypeAlias = Any  # [rows, size], in the device's own type
 Linear: TypeAlias = Any  # a weight and its bias, in one of the device's weight formats
@@ -55,6 +57,12 @@ class ExpertWeights(NamedTuple):
 class Ops(Protocol):
     def embed(self, table: Linear, scale: float) -> Activation:
         """The table's row for each token of the batch, times `scale`."""
+
+    def input_hidden(self, size: int) -> Activation:
+        """The hidden states that the pass was given, in the place of `embed`."""
+
+    def keep_hidden(self, x: Activation, size: int, scale: float = 1.0) -> None:
+        """Add all rows of the residual stream `x`, times `scale`, to the pass's output. `x` is not changed."""
 
     def rms_norm(self, x: Activation, norm: RMSNorm) -> Activation: ...
 
@@ -121,13 +129,18 @@ class WeightLoader(ABC):
         ]
         return self.pack(weights, biases, gated=gated, table=table)
 
-    def embedding_and_head(self, names: tuple[str, str], vocab: int, size: int, *, tied: bool) -> tuple[Linear, Linear]:
-        """A tied pair may be stored under either name or both, and is loaded once."""
+    def embedding_and_head(
+        self, names: tuple[str, str], vocab: int, size: int, *, tied: bool, wanted: tuple[bool, bool] = (True, True)
+    ) -> tuple[Linear | None, Linear | None]:
+        """A tied pair may be stored under either name or both, and is loaded once. One that is not wanted is None."""
+        if not any(wanted):
+            return None, None
         stored = [name for name in names if f"{name}.weight" in self.tensors]
         tables = (self.tensors.read_weight(f"{name}.weight", vocab, size) for name in stored)
         if tied and stored and (len(stored) == 1 or _are_equal(*tables)):
-            return (self.linear({stored[0]: vocab}, size, table=True),) * 2
-        return self.linear({names[0]: vocab}, size, table=True), self.linear({names[1]: vocab}, size, table=True)
+            names = stored[0], stored[0]
+        loaded = {name: self.linear({name: vocab}, size, table=True) for name in dict.fromkeys(compress(names, wanted))}
+        return loaded[names[0]] if wanted[0] else None, loaded[names[1]] if wanted[1] else None
 
     def norm(self, *names: str, size: int, epsilon: float) -> RMSNorm:
         """The named norms' weights, end to end."""
@@ -156,7 +169,9 @@ class Architecture(Protocol):
 
     vocab_size: int
     expert_share: float
-    attention_layers: list[AttentionLayer]
+    attention_layers: list[AttentionLayer]  # of its part
+    part: Part
+    has_head: bool  # if not, a pass has no logits, and gives only the hidden states that it keeps
 
     def forward(self, ops: Ops) -> Activation:
         """The last hidden states."""

@@ -4,6 +4,7 @@ Sequences join and leave the batch between any two steps. There is no prefill ph
 tokens and a count of those that are computed, and each step lets some counts catch up. A long prompt does so in chunks.
 """
 
+import itertools
 from typing import Generic, TypeVar
 
 from tandem.workers.models.base import BLOCK_SIZE
@@ -29,6 +30,7 @@ class Scheduler(Generic[S]):
         self.waiting: list[S] = []
         self.running: list[S] = []  # oldest first
         self.preemptions = 0
+        self._turns = itertools.count(1)
 
     def add(self, sequence: S) -> None:
         """Queue a sequence. At its longest it must fit the pool alone."""
@@ -38,18 +40,22 @@ class Scheduler(Generic[S]):
         (self.running if sequence.blocks else self.waiting).remove(sequence)
         self._free_blocks(sequence)
 
-    def schedule(self) -> list[tuple[S, int]]:
-        """The sequences of this step, each with its number of tokens to compute.
+    def schedule(self, parts: int = 1) -> list[tuple[S, int]]:
+        """The sequences of this step, each with its number of tokens to compute. None of them is in flight.
 
-        One that lacks only its last token always runs. The others share `step_tokens`.
+        Those that lack only their last token are divided among `parts` steps. The others share `step_tokens`.
         """
         for sequence in self.running[::-1]:
-            if self.states.is_lost(sequence) or self.draft_states.is_lost(sequence):  # its step ran out of memory
-                self.preempt(sequence)
-        if self._reserve_for_running():
+            if not sequence.in_flight and (self.states.is_lost(sequence) or self.draft_states.is_lost(sequence)):
+                self.preempt(sequence)  # its step ran out of memory
+        preemptions = self.preemptions
+        if not self._reserve_for_running():
+            return []
+        if self.preemptions == preemptions:
             self._admit()
-        decoding = [(sequence, 1) for sequence in self.running if sequence.uncomputed == 1]
-        return decoding + self._split_budget([sequence for sequence in self.running if sequence.uncomputed > 1])
+        decoding = [sequence for sequence in self.running if sequence.uncomputed == 1]
+        prefilling = [sequence for sequence in self.running if sequence.uncomputed > 1 and not sequence.in_flight]
+        return [(sequence, 1) for sequence in self._take_turns(decoding, parts)] + self._split_budget(prefilling)
 
     def reserve(self, sequence: S, length: int) -> bool:
         """Give the sequence blocks for `length` tokens, if that takes none from another."""
@@ -92,13 +98,26 @@ class Scheduler(Generic[S]):
         return sequence
 
     def _reserve_for_running(self) -> bool:
-        """Find a block for each running sequence's newest token. False if that preempted any."""
-        before = self.preemptions
+        """Find a block for each running sequence's newest token. False if one in flight must first be preempted.
+
+        That one finishes its step: dropping proposals because of the blocks that they took would bias the answer.
+        """
         for sequence in self.running:  # shrinks from its end as we go
             while not self.reserve(sequence, len(sequence.tokens)):
+                if self.running[-1].in_flight:
+                    return False
                 if self.preempt() is sequence:
                     break
-        return self.preemptions == before
+        return True
+
+    def _take_turns(self, decoding: list[S], parts: int) -> list[S]:
+        """One of `parts` equal parts, from those that have waited longest."""
+        ready = [sequence for sequence in decoding if not sequence.in_flight]
+        if parts > 1:
+            ready = sorted(ready, key=lambda sequence: sequence.turn)[: -(-len(decoding) // parts)]
+            for sequence in ready:
+                sequence.turn = next(self._turns)
+        return ready
 
     def _admit(self) -> None:
         if not self.waiting or len(self.running) >= self.max_sequences:
@@ -168,4 +187,4 @@ class Scheduler(Generic[S]):
         self.states.release(sequence)
         self.draft_states.release(sequence)
         sequence.blocks = []
-        sequence.computed = sequence.draft_computed = 0
+        sequence.computed = sequence.draft_computed = sequence.in_flight = 0

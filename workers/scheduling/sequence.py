@@ -34,6 +34,8 @@ class SequenceBlocks:
     unscored: int = 0  # rows before `next_row` whose logits are still needed, for `prompt_logprobs`
     held: bool = False  # it may not start yet
     salt: str = ""  # of its hashes
+    turn: int = 0  # when it was last scheduled, where several steps are in flight
+    in_flight: int = 0  # the number of the launched step that it is in; 0 if it is in none
 
     @property
     def first_row(self) -> int:

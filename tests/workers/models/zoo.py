@@ -7,7 +7,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageText
 
 from tandem.workers.checkpoint.weights import Weights
 from tandem.workers.models.architectures import architecture_of
-from tandem.workers.models.base import BLOCK_SIZE, Batch, Span
+from tandem.workers.models.base import BLOCK_SIZE, WHOLE, Batch, Span
 from tandem.workers.models.cpu.backend import CpuBackend
 from tandem.workers.models.cpu.jit.chip import host
 from tandem.workers.models.cpu.jit.thread_pool import thread_pool_of
@@ -164,12 +164,12 @@ def own_logits(folder, tokens):
         return model(torch.tensor([tokens])).logits[0]
 
 
-def load(folder, path, *, threads=1, int8=False, int4=False, **chip):
+def load(folder, path, *, threads=1, int8=False, int4=False, part=WHOLE, **chip):
     """A model on the path that is named, whichever load_model would choose."""
     config, weights = read_config("tiny", folder), Weights("tiny", folder)
     packer = Packer(weights, replace(host(), **chip), thread_pool_of(threads), INT8 if int8 else INT4 if int4 else None)
     if path == "fused":
-        return CpuModel(architecture_of(config)(config, packer, CONTEXT), packer, CONTEXT)
+        return CpuModel(architecture_of(config)(config, packer, CONTEXT, part), packer, CONTEXT)
     module = load_module(weights, config)
     return TransformersModel("tiny", module, CpuBackend(module, packer), CONTEXT)
 

@@ -10,7 +10,8 @@ from torch import Tensor
 
 from tandem.workers.checkpoint.hf_types import PreTrainedConfig
 from tandem.workers.models.architectures import rope
-from tandem.workers.models.architectures.llama import MLP, Llama, window_by_layer_type
+from tandem.workers.models.architectures.llama import MLP, DecoderLayer, Llama, window_by_layer_type
+from tandem.workers.models.base import WHOLE, Part
 from tandem.workers.models.ops import Activation, Ops, RMSNorm, WeightLoader
 
 
@@ -28,16 +29,13 @@ class GemmaMLP(MLP):
 class Gemma3(Llama):
     model_types = ("gemma3_text",)
 
-    def forward(self, ops: Ops) -> Activation:
-        hidden = ops.embed(self.embed_tokens, self.config.hidden_size**0.5)
-        for index, layer in enumerate(self.layers):
-            qkv = ops.linear(ops.rms_norm(hidden, layer.input_norm), layer.qkv_proj)
-            attended = ops.attention(qkv, index, layer.cos_sin_cache, layer.qk_norm)
-            if layer is self.layers[-1]:
-                hidden, attended = ops.logit_rows(hidden), ops.logit_rows(attended)
-            hidden = ops.add_normed(ops.linear(attended, layer.o_proj), layer.post_attention_norm, residual=hidden)
-            hidden = layer.mlp.forward(ops, hidden, residual=hidden)
-        return ops.rms_norm(hidden, self.norm)
+    def __init__(self, config: PreTrainedConfig, load: WeightLoader, max_context: int, part: Part = WHOLE) -> None:
+        super().__init__(config, load, max_context, part)
+        self.embedding_scale = config.hidden_size**0.5
+
+    def after_attention(self, ops: Ops, layer: DecoderLayer, attended: Activation, hidden: Activation) -> Activation:
+        hidden = ops.add_normed(ops.linear(attended, layer.o_proj), layer.post_attention_norm, residual=hidden)
+        return layer.mlp.forward(ops, hidden, residual=hidden)
 
     @classmethod
     def supports(cls, config: PreTrainedConfig) -> bool:

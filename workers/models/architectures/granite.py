@@ -8,14 +8,16 @@ from dataclasses import replace
 
 from tandem.workers.checkpoint.hf_types import PreTrainedConfig
 from tandem.workers.models.architectures.llama import Llama
+from tandem.workers.models.base import WHOLE, Part
 from tandem.workers.models.ops import RMSNorm, WeightLoader
 
 
 class Granite(Llama):
     model_types: tuple[str, ...] = ("granite",)
 
-    def __init__(self, config: PreTrainedConfig, load: WeightLoader, max_context: int) -> None:
-        super().__init__(config, load, max_context)
+    def __init__(self, config: PreTrainedConfig, load: WeightLoader, max_context: int, part: Part = WHOLE) -> None:
+        super().__init__(config, load, max_context, part)
+        self.residual_scale = config.residual_multiplier
         self.embedding_scale = config.embedding_multiplier / config.residual_multiplier
         self.norm = replace(self.norm, weight=self.norm.weight / config.logits_scaling)
 

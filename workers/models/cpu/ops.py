@@ -40,6 +40,9 @@ class CpuOps:
         self.row_bytes: dict[str, int] = {}  # each buffer that the program needs, and its size for one row
         self.weight_bytes = 0  # that a pass of one row reads
         self.mixtures: list[Experts] = []
+        self.input: Rows | None = None  # each pass provides this buffer and those of `kept`
+        self.kept: list[Rows] = []
+        self.kept_size = 0
         self._program, self._kv_cache = program, kv_cache
         self._live: WeakValueDictionary[str, Rows] = WeakValueDictionary()
 
@@ -47,8 +50,18 @@ class CpuOps:
         out = self._rows("embed", "rows", table.depth)
         table.add_look_up(self._program, ids="token_ids", rows=out.count, out=out.buffer)
         if scale != 1:
-            self._program.add(rowwise.scale, units=out.count, values=out.buffer, width=out.width, factor=float(scale))
+            self._scale(out, scale, out.buffer)
         return out
+
+    def input_hidden(self, size: int) -> Rows:
+        self.input = Rows("input", "rows", round_up(size, PADDING))
+        return self.input
+
+    def keep_hidden(self, x: Rows, size: int, scale: float = 1.0) -> None:
+        assert x.count == "rows"
+        self.kept.append(Rows(f"kept {len(self.kept)}", x.count, x.width))
+        self.kept_size = size
+        self._scale(x, scale, self.kept[-1].buffer)
 
     def rms_norm(self, x: Rows, norm: RMSNorm) -> Deferred:
         return self._defer(rowwise.rms_norm, x, x.width, **_norm_arguments(norm, x.width))
@@ -111,6 +124,9 @@ class CpuOps:
             rowwise.gather, units=out.count, source=x.buffer, indices="logit_rows", width=x.width, out=out.buffer
         )
         return out
+
+    def _scale(self, x: Rows, factor: float, out: str) -> None:
+        self._program.add(rowwise.scale, units=x.count, source=x.buffer, width=x.width, factor=float(factor), out=out)
 
     def _account_for(self, weights: Linear | Experts) -> None:
         self.row_bytes |= {name: max(size, self.row_bytes.get(name, 0)) for name, size in weights.row_bytes.items()}

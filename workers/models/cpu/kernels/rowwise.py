@@ -67,10 +67,9 @@ def gelu_mul(f: Function, inputs: InputFormat, *, unit: Value, source: Floats, w
 
 
 @Kernel
-def scale(f: Function, *, unit: Value, values: Floats, width: Int, factor: Float) -> None:
+def scale(f: Function, *, unit: Value, source: Floats, width: Int, factor: Float, out: Floats) -> None:
     with f.loop(0, width, VECTOR) as depth:
-        place = values + unit * width + depth
-        place.store(place.load(VECTOR) * factor)
+        (out + unit * width + depth).store((source + unit * width + depth).load(VECTOR) * factor)
 
 
 @Kernel

@@ -1,0 +1,39 @@
+"""A step between its launch and its finish."""
+
+from dataclasses import dataclass
+from itertools import compress
+
+import torch
+from torch import Tensor
+
+from tandem.workers.models.runner import Wait
+from tandem.workers.speculation.scheduled import Scheduled
+
+
+@dataclass(slots=True, eq=False)
+class Step:
+    """Its sequences are in no other step. One that is aborted or preempted meanwhile leaves it."""
+
+    number: int  # each of its sequences has this as `in_flight`
+    batch: list[Scheduled]
+    wanted: list[int]  # rows of logits, by entry
+    wait: Wait
+    draft_seconds: float
+    launch_seconds: float  # of the target's pass
+
+    @property
+    def rows(self) -> int:
+        return sum(entry.count + len(entry.draft_tokens) for entry in self.batch)
+
+    @property
+    def is_abandoned(self) -> bool:
+        return not any(entry.sequence.in_flight == self.number for entry in self.batch)
+
+    def collect(self) -> tuple[list[Scheduled], Tensor]:
+        """Wait for the pass. Returns the entries that are still in the step, and their logits."""
+        stayed = [entry.sequence.in_flight == self.number for entry in self.batch]
+        batch = list(compress(self.batch, stayed))
+        for entry in batch:
+            entry.sequence.in_flight = 0
+        logits = self.wait().logits
+        return batch, logits if all(stayed) else torch.cat(list(compress(logits.split(self.wanted), stayed)))
