@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from itertools import chain
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Protocol
 
 import numpy as np
@@ -33,7 +32,7 @@ class StatePlan:
     saves: Sequence[tuple[int, int]] = ()  # (position, slot), by position
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Span:
     """Consecutive tokens of one sequence. The keys and values of all before them are in the KV cache."""
 
@@ -46,7 +45,10 @@ class Span:
 
 @dataclass(frozen=True, slots=True)
 class Batch:
-    """Spans laid end to end, one row per token."""
+    """Spans laid end to end, one row per token.
+
+    A token that the device has drawn and the host has not read yet has a negative id: -1 - i stands for `pending[i]`.
+    """
 
     token_ids: NDArray[np.int32]  # [rows]
     positions: NDArray[np.int32]  # [rows]
@@ -54,27 +56,49 @@ class Batch:
     block_tables: NDArray[np.int32]  # [spans, most blocks], padded with 0
     logit_rows: NDArray[np.int32]  # [wanted], ascending; may be empty
     states: Sequence[StatePlan] = ()  # [spans]
+    pending: torch.Tensor | None = None  # int64 token ids on the model's device, never on a CPU
 
     @classmethod
-    def pack(cls, spans: Sequence[Span]) -> Batch:
+    def pack(cls, spans: Sequence[Span], pending: torch.Tensor | None = None) -> Batch:
         starts = [0]
-        tables = np.zeros((len(spans), max(len(span.blocks) for span in spans)), np.int32)
+        tables = np.zeros((len(spans), max([len(span.blocks) for span in spans])), np.int32)
+        token_ids: list[int] = []
         positions: list[int] = []
         logit_rows: list[int] = []
-        for table, span in zip(tables, spans, strict=True):
-            end = starts[-1] + len(span.token_ids)
-            starts.append(end)
-            table[: len(span.blocks)] = span.blocks
-            positions += range(span.start, span.start + len(span.token_ids))
+        for index, span in enumerate(spans):
+            token_ids += span.token_ids
+            end = len(token_ids)
+            positions += range(span.start, span.start + end - starts[-1])
             logit_rows += range(end - span.wanted, end)
+            starts.append(end)
+            tables[index, : len(span.blocks)] = span.blocks
         return cls(
-            np.fromiter(chain.from_iterable(span.token_ids for span in spans), np.int32),
+            np.array(token_ids, np.int32),
             np.array(positions, np.int32),
             np.array(starts, np.int32),
             tables,
             np.array(logit_rows, np.int32),
             [span.state for span in spans],
-        )
+        )._with(pending)
+
+    def following(self, spans: NDArray[np.intp], token_ids: NDArray[np.int32], pending: torch.Tensor) -> Batch:
+        """The next pass over some of these spans, by index: one more token for each. It has no `states`."""
+        rows, positions = np.arange(len(spans) + 1, dtype=np.int32), self.positions[self.starts[spans + 1] - 1] + 1
+        return Batch(token_ids, positions, rows, self.block_tables[spans], rows[:-1])._with(pending)
+
+    def on_host(self) -> Batch:
+        """The same batch with no negative ids. If it has any, this waits for the device."""
+        if self.pending is None:
+            return self
+        token_ids, unread = self.token_ids.copy(), self.token_ids < 0
+        token_ids[unread] = self.pending.cpu().numpy()[~token_ids[unread]]
+        return replace(self, token_ids=token_ids, pending=None)
+
+    def _with(self, pending: torch.Tensor | None) -> Batch:
+        if pending is None:
+            return self
+        batch = replace(self, pending=pending)
+        return batch.on_host() if pending.device.type == "cpu" else batch
 
 
 @dataclass(frozen=True, slots=True)

@@ -39,8 +39,11 @@ def check_config(name: str, config: PreTrainedConfig) -> None:
 def check_batch(batch: Batch, vocab_size: int, max_context: int, blocks: int) -> None:
     """Kernels check no bounds, so an index that is out of range must stop here."""
     reach = min(max_context, batch.block_tables.shape[1] * BLOCK_SIZE)
+    token_ids = batch.token_ids
+    if batch.pending is not None and token_ids.min() >= -batch.pending.shape[0]:
+        token_ids = np.maximum(token_ids, 0)
     for name, values, limit in (
-        ("token id", batch.token_ids, vocab_size),
+        ("token id", token_ids, vocab_size),
         ("position", batch.positions, reach),
         ("block", batch.block_tables, blocks),
         ("logit row", batch.logit_rows, len(batch.token_ids)),
