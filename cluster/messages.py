@@ -3,6 +3,9 @@
 Each hop is a session with two calls: `send` carries commands toward the worker, one call at a time, and `poll`, a long
 poll, carries results back. A call that fails may or may not have run, so it ends its session, and whatever was under
 way is submitted again under a new id. Jobs and outputs travel as bytes that the router never deserializes.
+
+A call may arrive late, or twice. So the callee names each session in `attach`, which disturbs no other, and the caller
+numbers a session's sends and its polls from 1. A call whose number has been seen does nothing.
 """
 
 from dataclasses import dataclass, field
@@ -66,6 +69,7 @@ class WorkerStats(NamedTuple):
     fork_failures: int = 0
     preemptions: int = 0
     self_draft: bool = False
+    max_sequences: int = 0
 
 
 class Identity(NamedTuple):

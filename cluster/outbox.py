@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable
+from itertools import count
 from typing import NoReturn
 
 from tandem.cluster.messages import Attempt, Commands
@@ -24,11 +25,12 @@ class Outbox:
     def clear(self) -> None:
         self._commands = {}
 
-    async def run(self, send: Callable[[Commands], Awaitable[object]]) -> NoReturn:
-        """Deliver until `send` raises."""
+    async def run(self, send: Callable[[int, Commands], Awaitable[object]]) -> NoReturn:
+        """Deliver until `send` raises. It gets the number of the call, too."""
+        numbers = count(1)
         while True:
             await self._waiting.wait()
             self._waiting.clear()
             commands, self._commands = self._commands, {}
             if commands:
-                await send(commands)
+                await send(next(numbers), commands)

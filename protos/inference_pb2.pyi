@@ -359,7 +359,7 @@ class ModelStatus(_message.Message):
     def __init__(self, name: _Optional[str] = ..., source: _Optional[str] = ..., revision: _Optional[str] = ..., draft: _Optional[str] = ..., max_context: _Optional[int] = ..., engine: _Optional[str] = ..., queued_requests: _Optional[int] = ..., ready_workers: _Optional[int] = ..., state: _Optional[str] = ..., detail: _Optional[str] = ...) -> None: ...
 
 class WorkerStatus(_message.Message):
-    __slots__ = ("worker_id", "host", "pid", "device", "ready", "running_requests", "used_blocks", "total_blocks", "state", "detail", "device_memory_bytes", "fork_failures", "preemptions", "node_ip", "self_draft", "stages", "model")
+    __slots__ = ("worker_id", "host", "pid", "device", "ready", "running_requests", "used_blocks", "total_blocks", "state", "detail", "device_memory_bytes", "fork_failures", "preemptions", "node_ip", "self_draft", "stages", "model", "max_sequences")
     WORKER_ID_FIELD_NUMBER: _ClassVar[int]
     HOST_FIELD_NUMBER: _ClassVar[int]
     PID_FIELD_NUMBER: _ClassVar[int]
@@ -377,6 +377,7 @@ class WorkerStatus(_message.Message):
     SELF_DRAFT_FIELD_NUMBER: _ClassVar[int]
     STAGES_FIELD_NUMBER: _ClassVar[int]
     MODEL_FIELD_NUMBER: _ClassVar[int]
+    MAX_SEQUENCES_FIELD_NUMBER: _ClassVar[int]
     worker_id: str
     host: str
     pid: int
@@ -394,7 +395,8 @@ class WorkerStatus(_message.Message):
     self_draft: bool
     stages: _containers.RepeatedCompositeFieldContainer[StageStatus]
     model: str
-    def __init__(self, worker_id: _Optional[str] = ..., host: _Optional[str] = ..., pid: _Optional[int] = ..., device: _Optional[str] = ..., ready: _Optional[bool] = ..., running_requests: _Optional[int] = ..., used_blocks: _Optional[int] = ..., total_blocks: _Optional[int] = ..., state: _Optional[str] = ..., detail: _Optional[str] = ..., device_memory_bytes: _Optional[int] = ..., fork_failures: _Optional[int] = ..., preemptions: _Optional[int] = ..., node_ip: _Optional[str] = ..., self_draft: _Optional[bool] = ..., stages: _Optional[_Iterable[_Union[StageStatus, _Mapping]]] = ..., model: _Optional[str] = ...) -> None: ...
+    max_sequences: int
+    def __init__(self, worker_id: _Optional[str] = ..., host: _Optional[str] = ..., pid: _Optional[int] = ..., device: _Optional[str] = ..., ready: _Optional[bool] = ..., running_requests: _Optional[int] = ..., used_blocks: _Optional[int] = ..., total_blocks: _Optional[int] = ..., state: _Optional[str] = ..., detail: _Optional[str] = ..., device_memory_bytes: _Optional[int] = ..., fork_failures: _Optional[int] = ..., preemptions: _Optional[int] = ..., node_ip: _Optional[str] = ..., self_draft: _Optional[bool] = ..., stages: _Optional[_Iterable[_Union[StageStatus, _Mapping]]] = ..., model: _Optional[str] = ..., max_sequences: _Optional[int] = ...) -> None: ...
 
 class StageStatus(_message.Message):
     __slots__ = ("host", "pid", "device")

@@ -4,8 +4,8 @@ import asyncio
 import contextlib
 import logging
 import time
-import uuid
 from collections.abc import Callable
+from itertools import count
 from typing import Any, NoReturn
 
 import ray
@@ -51,6 +51,7 @@ class RouterLink:
         self._has_served = asyncio.Event()
         self._router: Any = None
         self._session = ""
+        self._last_session = ""
         self._attached = asyncio.Event()
         self._reconfigured = asyncio.Event()
         self._streams: dict[str, Stream] = {}  # by attempt id
@@ -140,12 +141,10 @@ class RouterLink:
         return self.config.heartbeat_timeout if self._session else max(START_TIMEOUT, self.config.heartbeat_timeout)
 
     async def _relay(self) -> None:
-        session = uuid.uuid4().hex
         await self._router.reconfigure.remote(self.config)
         if (version := await self._router.start.remote()) != self.config.version:
             raise StartupError(f"Ray's head has Tandem {version}, and this gateway {self.config.version}: install one")
-        await self._router.attach.remote(session)
-        self._session = session
+        self._session = self._last_session = await self._router.attach.remote(self._last_session)
         self._heartbeat.reset()
         self._attached.set()
         await race(self._poll(), self._send_commands(), self._send_configs(), self._keep_standby(), self._watch_head())
@@ -179,8 +178,8 @@ class RouterLink:
         await self._router.expect.remote(*await asyncio.shield(self._expected))
         await self._outbox.run(self._send)
 
-    async def _send(self, commands: Commands) -> None:
-        refused: list[str] | None = await self._router.send.remote(self._session, commands)
+    async def _send(self, number: int, commands: Commands) -> None:
+        refused: list[str] | None = await self._router.send.remote(self._session, number, commands)
         if refused is None:
             raise _SessionExpired
         for attempt_id in refused:
@@ -191,8 +190,9 @@ class RouterLink:
                 stream.admit()
 
     async def _poll(self) -> NoReturn:
+        numbers = count(1)
         while True:
-            result: PollResult | None = await self._router.poll.remote(self._session)
+            result: PollResult | None = await self._router.poll.remote(self._session, next(numbers))
             if result is None:
                 raise _SessionExpired
             self._heartbeat.reset()
@@ -203,14 +203,14 @@ class RouterLink:
             by_attempt: dict[str, list[OutputBatch | Returned]] = {}
             for item in result.items:
                 by_attempt.setdefault(item.id, []).append(item)
-            for count, items in enumerate(by_attempt.values(), 1):
+            for delivered, items in enumerate(by_attempt.values(), 1):
                 for item in items:
                     if isinstance(item, OutputBatch):
                         self._deliver(item)
                     elif stream := self._streams.pop(item.id, None):
                         stream.admit()
                         stream.recover(item.cause, item.detail)
-                if count % STREAMS_PER_TURN == 0:
+                if delivered % STREAMS_PER_TURN == 0:
                     await asyncio.sleep(0)
 
     def _deliver(self, batch: OutputBatch) -> None:

@@ -4,6 +4,7 @@ import asyncio
 import logging
 import os
 import time
+import uuid
 from collections import deque
 from dataclasses import dataclass, field
 
@@ -28,10 +29,12 @@ class _Session:
     logs: deque[LogLine] = field(default_factory=lambda: deque(maxlen=200))
     changed: asyncio.Event = field(default_factory=asyncio.Event)
     heartbeat: HeartbeatTimer = field(default_factory=HeartbeatTimer)
+    sends: int = 0
+    polls: int = 0
 
 
 class Router:
-    """An async actor. `send` and `poll` return None for a session that it does not know."""
+    """An async actor. `send` and `poll` return None for a session that it does not know, and for a repeat."""
 
     def __init__(self, config: DeploymentConfig) -> None:
         self._config = config
@@ -61,9 +64,13 @@ class Router:
             self._config = config
             self._supervisor.reconfigure(config)
 
-    async def attach(self, session_id: str) -> None:
+    async def attach(self, previous: str) -> str:
+        """A new session's id. The gateway's previous one ends, so that its attempts do not run beside their copies."""
+        await self.detach(previous)
+        session_id = uuid.uuid4().hex
         self._sessions[session_id] = _Session()
         self._sessions[session_id].changed.set()
+        return session_id
 
     async def expect(self, registry: dict[str, str], weights: str) -> None:
         """Fingerprints of the processors and the weights that workers must have. None gets a request before this."""
@@ -81,10 +88,11 @@ class Router:
             session.changed.set()
             self.dispatch()
 
-    async def send(self, session_id: str, commands: Commands) -> list[str] | None:
+    async def send(self, session_id: str, number: int, commands: Commands) -> list[str] | None:
         """Returns the attempts that the queue has no room for."""
-        if (session := self._sessions.get(session_id)) is None:
+        if (session := self._sessions.get(session_id)) is None or number <= session.sends:
             return None
+        session.sends = number
         refused = []
         for attempt_id, attempt in commands.items():
             if attempt is None:
@@ -100,9 +108,10 @@ class Router:
         self.dispatch()
         return refused
 
-    async def poll(self, session_id: str) -> PollResult | None:
-        if (session := self._sessions.get(session_id)) is None:
+    async def poll(self, session_id: str, number: int) -> PollResult | None:
+        if (session := self._sessions.get(session_id)) is None or number <= session.polls:
             return None
+        session.polls = number
         session.heartbeat.reset()
         await wait_for(session.changed, self._config.poll_seconds)
         result = PollResult(session.items, self._serving, list(session.logs))

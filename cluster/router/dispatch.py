@@ -32,13 +32,18 @@ class WorkerState:
         self.attempts: dict[str, Attempt] = {}
         self.choices = 0
         self.outbox = Outbox()
-        self._capacity = capacity
+        self._configured_capacity = capacity
         self._prefixes = PrefixIndex()
         self._last_assignment = 0
         self._footprint = Footprint()
         self._grown = 0  # tokens that its last report showed beyond the footprint: those of the answers so far
         self._prefills: dict[str, int] = {}  # the tokens to compute, by attempt that has no output yet
         self._prefill_tokens = 0
+
+    @property
+    def capacity(self) -> int:
+        """The choices that it may be given. An engine may run fewer than configured, as when it lacks memory."""
+        return min(self._configured_capacity, self.stats.max_sequences or self._configured_capacity)
 
     @property
     def pool_tokens(self) -> float:
@@ -52,7 +57,7 @@ class WorkerState:
     @property
     def load(self) -> float:
         """1 when it is full, of choices or of tokens."""
-        return max(self.choices / self._capacity, self.tokens / self.pool_tokens)
+        return max(self.choices / self.capacity, self.tokens / self.pool_tokens)
 
     def observe(self, stats: WorkerStats) -> None:
         self.stats, self._grown = stats, max(0, BLOCK_SIZE * stats.used_blocks - self._footprint.tokens)
@@ -64,7 +69,7 @@ class WorkerState:
     def has_room(self, attempt: Attempt) -> bool:
         if not self.attempts:
             return True
-        if self.is_isolating or self.choices + attempt.choices > self._capacity:
+        if self.is_isolating or self.choices + attempt.choices > self.capacity:
             return False
         return self.tokens + self._footprint.more_for(attempt) <= self.pool_tokens
 
@@ -106,12 +111,15 @@ def serving(workers: Iterable[AnyWorker]) -> list[AnyWorker]:
 
 
 def demand(workers: Sequence[WorkerState], waiting: Sequence[Attempt], capacity: int) -> tuple[float, float]:
-    """The load that runs and the load that waits, in choices. Tokens that fill a KV cache count as `capacity`."""
+    """The load that runs and the load that waits, in choices. Whatever fills a worker counts as `capacity`."""
     pool = min((worker.pool_tokens for worker in workers), default=math.inf)
     queued = Footprint()
     for attempt in waiting:
         queued.add(attempt)
-    running = sum(max(worker.choices, capacity * worker.tokens / worker.pool_tokens) for worker in workers)
+    running = sum(
+        max(capacity * worker.choices / worker.capacity, capacity * worker.tokens / worker.pool_tokens)
+        for worker in workers
+    )
     return running, max(sum(attempt.choices for attempt in waiting), capacity * queued.tokens / pool)
 
 

@@ -18,11 +18,11 @@ class RouterElection:
     def __init__(self, config: DeploymentConfig) -> None:
         self._config = config
         self._class = ray.remote(Router)
-        self._dead: Any = None
+        self._dead: list[Any] = []
 
     def mark_dead(self, router: Any) -> None:
         """Ray may list a router for a moment after its death."""
-        self._dead = router
+        self._dead.append(router)
 
     def current(self) -> Any:
         live, next_number = self._list_routers()
@@ -36,7 +36,8 @@ class RouterElection:
     def _list_routers(self) -> tuple[list[Any], int]:
         found = find_actors(self._config.generation, ROUTER_PREFIX)
         routers = {int(name.removeprefix(ROUTER_PREFIX)): actor for name, actor in found.items()}
-        live = [actor for _, actor in sorted(routers.items()) if actor and actor != self._dead]
+        self._dead = [actor for actor in self._dead if actor in routers.values()]
+        live = [actor for _, actor in sorted(routers.items()) if actor and actor not in self._dead]
         return live, max(routers, default=0) + 1
 
     def _start(self, number: int) -> Any:

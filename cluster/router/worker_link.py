@@ -2,8 +2,8 @@
 
 import asyncio
 import math
-import uuid
 from functools import partial
+from itertools import count
 from typing import TYPE_CHECKING, Any
 
 from ray.exceptions import ActorUnavailableError, RayError
@@ -62,9 +62,8 @@ class WorkerLink(WorkerState):
 
     async def _run_sessions(self, supervisor: "Supervisor") -> str:
         while True:
-            session = uuid.uuid4().hex
             try:
-                self.identity = await self.actor.attach.remote(session)
+                session, self.identity = await self.actor.attach.remote()
                 if self.state == State.STARTING:
                     self.detail = "loading"
                 sending = self.outbox.run(partial(self.actor.send.remote, session))
@@ -75,9 +74,10 @@ class WorkerLink(WorkerState):
             except RayError as error:
                 return _cause(error)
 
-    async def _poll(self, session: str, supervisor: "Supervisor") -> str:
+    async def _poll(self, session: int, supervisor: "Supervisor") -> str:
+        numbers = count(1)
         while True:
-            report: Report | None = await self.actor.poll.remote(session)
+            report: Report | None = await self.actor.poll.remote(session, next(numbers))
             if report is None:
                 raise Superseded
             self._heartbeat.reset()

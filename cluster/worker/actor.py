@@ -6,7 +6,9 @@ import os
 import pickle
 import socket
 import sys
+import threading
 from collections import deque
+from itertools import count
 
 import ray
 
@@ -36,7 +38,7 @@ class _LogBuffer(logging.Handler):
 
 
 class Worker:
-    """A threaded actor. `poll` and `send` do nothing for a router that a newer one has replaced."""
+    """A threaded actor. `poll` and `send` do nothing for a router that a newer one has replaced, or if repeated."""
 
     def __init__(self, worker_id: str, config: DeploymentConfig) -> None:
         restore_home()
@@ -48,7 +50,10 @@ class Worker:
         self._node_id = ray.get_runtime_context().get_node_id()
         self._deployment = Deployment.of_actor(config.generation)
         self._raylet_pid = os.getppid()
-        self._registry_sent_in = ""  # a session, not a flag: the last router's poll may still be under way
+        self._sessions = count(1)
+        self._latest = {"send": (0, 0), "poll": (0, 0)}  # the session and the number of each method's latest call
+        self._lock = threading.Lock()
+        self._registry_sent_in = 0  # a session, not a flag: the last router's poll may still be under way
         self._weights = ""
         self._configured = ""  # stands in for the arithmetic of an engine that does not describe its own
         self._logs = _LogBuffer()
@@ -56,21 +61,25 @@ class Worker:
         logging.getLogger("tandem").setLevel(logging.INFO)
         self._loop = EngineLoop(self._start_engine)
 
-    def attach(self, session: str) -> Identity:
-        self._loop.begin(session)
+    def attach(self) -> tuple[int, Identity]:
+        """A new session, which ends the earlier ones with its first call."""
         node_ip = ray.util.get_node_ip_address()
-        return Identity(tandem.__version__, socket.gethostname(), os.getpid(), self._node_id, node_ip)
+        identity = Identity(tandem.__version__, socket.gethostname(), os.getpid(), self._node_id, node_ip)
+        return next(self._sessions), identity
 
     def has_node(self) -> bool:
         """A worker outlives its node's raylet by a moment, in which it still answers."""
         return os.getppid() == self._raylet_pid
 
-    def send(self, session: str, commands: Commands) -> None:
-        self._loop.send(session, commands)
+    def send(self, session: int, number: int, commands: Commands) -> None:
+        if self._is_new("send", session, number):
+            self._loop.send(str(session), commands)
 
-    def poll(self, session: str) -> Report | None:
+    def poll(self, session: int, number: int) -> Report | None:
         loop = self._loop
-        if (collected := loop.collect(session, self._config.poll_seconds)) is None:
+        if not self._is_new("poll", session, number):
+            return None
+        if (collected := loop.collect(str(session), self._config.poll_seconds)) is None:
             return None
         outputs, ended = collected
         origin = self._id, loop.arithmetic or self._configured
@@ -81,6 +90,15 @@ class Worker:
         fault = loop.fault or loop.hang(self._config.step_timeout, self._config.heartbeat_timeout)
         fault = fault if self.has_node() else "its node was lost"
         return Report(batches, fault, loop.stats, registry, self._logs.take(), self._weights)
+
+    def _is_new(self, method: str, session: int, number: int) -> bool:
+        with self._lock:
+            if (session, number) <= self._latest[method]:
+                return False
+            if session > max(self._latest.values())[0]:
+                self._loop.begin(str(session))
+            self._latest[method] = session, number
+            return True
 
     def _start_engine(self) -> Engine:
         placement = self._config.placement

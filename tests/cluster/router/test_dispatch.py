@@ -54,6 +54,17 @@ def test_a_worker_whose_kv_pool_is_full_gets_no_more():
     assert place(dispatcher, workers, attempt("b")) == {}
 
 
+def test_a_worker_that_has_lowered_its_capacity_is_full_sooner_until_it_raises_it_again():
+    dispatcher, workers = Dispatcher(), ready_workers(2)
+    workers[0].observe(WorkerStats(max_sequences=1))
+    workers[1].observe(WorkerStats(max_sequences=99))
+    place(dispatcher, workers, *(attempt(f"t{index}") for index in range(8)))
+    assert [worker.choices for worker in workers] == [1, 4]
+    assert demand(workers, dispatcher.waiting(), 4) == (8, 3)
+    workers[0].observe(WorkerStats(max_sequences=4))
+    assert set(place(dispatcher, workers).values()) == {"w0"}
+
+
 def test_a_next_turn_goes_to_its_cache_until_that_worker_is_much_busier():
     dispatcher, workers, turn = Dispatcher(), ready_workers(2, capacity=99), tuple(range(400))
     home = place(dispatcher, workers, attempt("first", turn))["first"]

@@ -1,3 +1,4 @@
+import itertools
 from types import SimpleNamespace
 
 import ray
@@ -18,16 +19,16 @@ def test_a_new_router_learns_the_registry_even_if_the_last_ones_poll_is_still_un
     monkeypatch.setattr("sys.setswitchinterval", lambda _: None)
     settings = Settings(engine=free_engine.NAME, heartbeat_timeout=1)
     worker = Worker("w", make_config(settings, place(settings, [{"CPU": 1}]), can_resume=True))
-    worker.attach("old")
-    until(lambda: worker._loop.ready and worker.poll("old"))
+    (old, _), (new, _), numbers = worker.attach(), worker.attach(), itertools.count(1)
+    until(lambda: worker._loop.ready and worker.poll(old, next(numbers)))
     collect = worker._loop.collect
 
     def collect_and_be_adopted(session, seconds):
         collected = collect(session, seconds)
-        if session == "old":
-            worker.attach("new")
+        if session == str(old):
+            worker.send(new, 1, {})
         return collected
 
     monkeypatch.setattr(worker._loop, "collect", collect_and_be_adopted)
-    worker.poll("old")
-    assert worker.poll("new").registry is not None
+    assert worker.poll(old, next(numbers))
+    assert worker.poll(new, 1).registry is not None
