@@ -8,22 +8,18 @@ from difflib import get_close_matches
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, SecretStr, ValidationError, field_validator, model_validator
+from pydantic import BaseModel, Field, SecretStr, ValidationError, field_validator, model_validator
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict, SettingsError
 
-from tandem.cluster.engine_class import DEFAULT_ENGINE
+from tandem.cluster.model_settings import FleetSettings, ModelSettings, Seconds
 from tandem.cluster.settings_file import read_settings
-from tandem.workers.checkpoint.hub import is_local
-from tandem.workers.config import EngineConfig, model_flag, worker_flag
+from tandem.workers.config import EngineConfig
 from tandem.workers.errors import StartupError, explain, quote
 from tandem.workers.fields import FlagGroup
-from tandem.workers.limits import MAX_MODEL_CHARS
 
 PREFIX = "TANDEM_"
 
 Port = Annotated[int, Field(ge=0, le=65535)]
-Seconds = Annotated[float, Field(ge=0, le=10**7)]
-Timeout = Annotated[float, Field(ge=1, le=10**7)]
 _ORIGIN = re.compile(r"[a-z][a-z0-9+.-]*://([a-z0-9._-]+|\[[0-9a-f:.]+\])(:\d{1,5})?")
 _DEFAULT_PORTS = {"http": ":80", "https": ":443"}
 _ports, _ray = FlagGroup("Ports"), FlagGroup("Ray")
@@ -56,59 +52,30 @@ class GatewaySettings(BaseModel):
     )
 
 
-class ModelSettings(EngineConfig):
-    """What each model of a deployment has for itself."""
-
-    model_config = ConfigDict(allow_inf_nan=False)
-
-    engine: str = model_flag(DEFAULT_ENGINE, "An engine of your own. Default: Tandem's.", metavar="MODULE:CLASS")
-
-    workers: int | None = worker_flag(None, "The fewest. Default: 1, or one per GPU of this machine.", ge=1, le=4096)
-    max_workers: int | None = worker_flag(None, "Scale up to this many with the queue.", ge=1, le=4096)
-    worker_gpus: float = worker_flag(1.0, "The part of a GPU that each gets.", ge=0.01, le=1)
-    max_queue: int = worker_flag(1024, "Most requests that wait for a worker.", ge=0)
-    heartbeat_timeout: Timeout = worker_flag(15.0, "Replace a worker that is silent this long.", metavar="S")
-    step_timeout: Timeout = worker_flag(120.0, "The longest step.", metavar="S")
-    outage_timeout: Timeout = worker_flag(600.0, "Longest wait with no worker.", metavar="S")
-    scale_up_after: Seconds = worker_flag(5.0, "Add a worker once requests have queued this long.", metavar="S")
-    scale_down_after: Seconds = worker_flag(300.0, "Remove a worker that is spare this long.", metavar="S")
-
-    @field_validator("device", "quantize", mode="before")
-    @classmethod
-    def _lower(cls, value: object) -> object:
-        return value.lower() if isinstance(value, str) else value
-
-    @model_validator(mode="after")
-    def _check_workers(self) -> Self:
-        if self.max_workers and self.max_workers < (self.workers or 1):
-            raise ValueError(f"max_workers: must be at least workers, {self.workers} (got {self.max_workers})")
-        return self
-
-
-class Settings(BaseSettings, GatewaySettings, ModelSettings):
-    """Each field is a flag, a variable and a key of the file. `docs/configuration.md` says what it means."""
+class Settings(BaseSettings, GatewaySettings, FleetSettings):
+    """Each field but `models` is a flag, a variable and a key of the file. See `docs/configuration.md`."""
 
     model_config = SettingsConfigDict(
         env_prefix=PREFIX, env_ignore_empty=True, extra="forbid", frozen=True, allow_inf_nan=False
     )
 
-    served_model_name: str | None = model_flag(
-        None, "What requests call it. Default: --model.", metavar="NAME", min_length=1, max_length=MAX_MODEL_CHARS
-    )
-
     @classmethod
     def load(cls, flags: Mapping[str, Any], file: Path | None = None) -> "Settings":
         """Flags that are None were not given. Any fault is a `StartupError`."""
-        file = file or (Path(name) if (name := os.environ.get(f"{PREFIX}CONFIG")) else None)
-        from_file = read_settings(file, cls.model_fields) if file else {}
-        variables = {name.upper() for name, value in os.environ.items() if value}
-        values = {key: value for key, value in from_file.items() if PREFIX + key.upper() not in variables}
+        file = config_file(file)
+        return cls.combine(flags, read_settings(file, cls.model_fields) if file else {})
+
+    @classmethod
+    def combine(cls, flags: Mapping[str, Any], from_file: Mapping[str, Any]) -> "Settings":
+        values = {key: value for key, value in from_file.items() if not _has_variable(key)}
         values |= {key: value for key, value in flags.items() if value is not None}
         try:
             return cls(**values)
         except ValidationError as error:
             raise StartupError(explain(error)) from None
-        except SettingsError:  # the one variable that holds JSON
+        except SettingsError as error:  # the two variables that hold JSON
+            if '"models"' in str(error):
+                raise StartupError(f'{PREFIX}MODELS must be JSON, such as {{"chat": {{"model": "ID"}}}}') from None
             raise StartupError(f'{PREFIX}PLUGINS must be JSON, such as {{"boost": "my_plugin:Boost"}}') from None
 
     @field_validator("log_level", mode="before")
@@ -146,23 +113,20 @@ class Settings(BaseSettings, GatewaySettings, ModelSettings):
             raise ValueError(f"http_port: must differ from port (got {self.port} for both)")
         return self
 
-    def served(self) -> dict[str, ModelSettings]:
-        """The models by name."""
-        return {self.served_model_name or self.model: self}
+    def with_model(self, model: ModelSettings) -> "Settings":
+        """One of the deployment's models, on this gateway's Ray."""
+        given = {name: getattr(model, name) for name in model.model_fields_set}
+        return Settings.model_construct(address=self.address, name=self.name, **given)
 
     def engine_config(self) -> EngineConfig:
-        """The engine's part. On a joined cluster a path is given in full: workers start in another folder."""
-        values = {name: getattr(self, name) for name in EngineConfig.model_fields}
-        for name, source in (("model", self.model), ("draft", self.draft_model)):
-            if source and self.address and is_local(source):
-                values[name] = os.path.abspath(os.path.expanduser(source))
-        return EngineConfig(**values)
+        spec = self.spec() | {"memory_share": self.memory_share}
+        return EngineConfig(**{name: spec[name] for name in EngineConfig.model_fields})
 
-    def shared(self) -> dict[str, Any]:
-        """What all gateways of one deployment must agree on."""
-        values = self.model_dump(mode="json", exclude=set(GatewaySettings.model_fields))
-        config = self.engine_config()
-        return values | {"model": config.model, "draft": config.draft_source}
+    def outside_file(self, flags: Mapping[str, Any]) -> dict[str, Any]:
+        """The settings of models that came from `flags` or from variables, as JSON."""
+        values = self.model_dump(mode="json", include=set(FleetSettings.model_fields)) | self.spec()
+        values["model"] = self.model  # as it was typed, since it may be the model's name too
+        return {name: value for name, value in values.items() if flags.get(name) is not None or _has_variable(name)}
 
     def read_api_key(self) -> str | None:
         """The key that clients must send, if there is one. No message ever holds it."""
@@ -199,6 +163,14 @@ class Settings(BaseSettings, GatewaySettings, ModelSettings):
         elif not _is_loopback(self.host) and not self.tls_cert:
             found.append(f"listening on {self.host} without TLS: the API key and all text travel unencrypted")
         return found
+
+
+def config_file(flag: Path | None) -> Path | None:
+    return flag or (Path(name) if (name := os.environ.get(f"{PREFIX}CONFIG")) else None)
+
+
+def _has_variable(setting: str) -> bool:
+    return any(value and name.upper() == PREFIX + setting.upper() for name, value in os.environ.items())
 
 
 def _origin(given: str) -> str:

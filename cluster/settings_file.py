@@ -1,6 +1,6 @@
 """The YAML file of settings. Values stay text, so each is read by its setting's type and not by YAML's rules."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from difflib import get_close_matches
 from pathlib import Path
 from typing import Any, get_origin
@@ -8,6 +8,7 @@ from typing import Any, get_origin
 import yaml
 from pydantic.fields import FieldInfo
 
+from tandem.cluster.model_settings import ModelSettings
 from tandem.workers.errors import StartupError, quote
 from tandem.workers.fields import plain_type
 
@@ -26,7 +27,8 @@ def read_settings(path: Path, known: Mapping[str, FieldInfo]) -> dict[str, Any]:
         if not content.strip():
             raise StartupError(f"config file {path} is empty: write at least a comment in it, or leave it out")
         root = yaml.compose(content, yaml.SafeLoader)
-        return {} if root is None or root.tag == _NULL else _settings(root, known)
+        values = {} if root is None or root.tag == _NULL else _settings(root, known)
+        return {name: value for name, value in values.items() if value is not None}
     except OSError as error:
         raise StartupError(f"config file {path} cannot be read: {error.strerror}") from None
     except _Fault as fault:
@@ -41,10 +43,13 @@ def read_settings(path: Path, known: Mapping[str, FieldInfo]) -> dict[str, Any]:
         raise StartupError(f"{path} is not YAML text: save it as UTF-8") from None
 
 
-def _settings(root: yaml.Node, known: Mapping[str, FieldInfo]) -> dict[str, Any]:
+def _settings(root: yaml.Node, known: Mapping[str, FieldInfo], outer: Collection[str] = ()) -> dict[str, Any]:
+    """`outer` are the settings of the whole file, when `root` is one of its models."""
     values: dict[str, Any] = {}
     for key, value in _entries(root):
         name = key.value.strip().lower().replace("-", "_")
+        if name in outer and name not in known:
+            raise _Fault(key, f"{name} is not a setting of one model: move it to the top level")
         if name not in known:
             [nearest] = get_close_matches(name, known, n=1, cutoff=0)
             raise _Fault(key, f"{quote(key.value)} is not a setting: did you mean {nearest!r}?")
@@ -52,7 +57,9 @@ def _settings(root: yaml.Node, known: Mapping[str, FieldInfo]) -> dict[str, Any]
             raise _Fault(key, f"{name} is set twice: keep one")
         if name == "api_key" and not value.value:  # as a template leaves it when its secret is missing
             raise _Fault(key, "api_key has no value: give it one, or remove the line to serve without a key")
-        if value.tag == _NULL:
+        if name == "models":
+            values[name] = _models(key, value, known)
+        elif value.tag == _NULL:
             values[name] = None
         elif get_origin(known[name].annotation) is dict:
             values[name] = {entry.value: _text(entry, text) for entry, text in _entries(value)}
@@ -60,7 +67,24 @@ def _settings(root: yaml.Node, known: Mapping[str, FieldInfo]) -> dict[str, Any]
             values[name] = [_text(key, item) for item in value.value]
         else:
             values[name] = _text(key, value)
-    return {name: value for name, value in values.items() if value is not None}
+    return values
+
+
+def _models(key: yaml.Node, node: yaml.Node, outer: Collection[str]) -> dict[str, dict[str, Any]]:
+    """Each model's own settings. One with no value is kept, as None: it sets the top level's value aside."""
+    if not (isinstance(node, yaml.MappingNode) and node.value):
+        raise _Fault(key, "models takes an indented line for each model, like 'chat: {model: ID_OR_PATH}'")
+    models: dict[str, dict[str, Any]] = {}
+    for name, entry in _entries(node):
+        if entry.tag == _NULL:
+            raise _Fault(name, f"{quote(name.value)} has no settings: indent them below it, starting with 'model:'")
+        if not isinstance(entry, yaml.ScalarNode):
+            models[name.value] = _settings(entry, ModelSettings.model_fields, outer)
+        elif name.value.lower().replace("-", "_") in outer:  # a line that lacks its indentation
+            raise _Fault(name, f"{name.value} is a setting: indent it below the name of its model")
+        else:
+            models[name.value] = {"model": _text(name, entry)}
+    return models
 
 
 def _entries(node: yaml.Node) -> Iterator[tuple[yaml.Node, yaml.Node]]:

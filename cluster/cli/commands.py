@@ -8,7 +8,8 @@ from typing import Annotated
 import typer
 
 from tandem import __version__
-from tandem.cluster.cli.batch import batch
+from tandem.cluster.cli.apply import apply
+from tandem.cluster.cli.batch.command import batch
 from tandem.cluster.cli.bench.command import bench
 from tandem.cluster.cli.chat import chat
 from tandem.cluster.cli.flags import StrictCommand
@@ -43,7 +44,7 @@ def _root(
     """Serve language models with exact speculative decoding, and talk to the server."""
 
 
-for command in (serve, generate, chat, batch, status, processors, bench, stop):
+for command in (serve, generate, chat, batch, status, processors, bench, apply, stop):
     app.command(cls=StrictCommand)(command)
 
 

@@ -10,7 +10,7 @@ from typing import Annotated, Any, NoReturn
 import typer
 
 from tandem.cluster.cli.flags import flags, takes_flags_of
-from tandem.cluster.settings import Settings
+from tandem.cluster.settings import Settings, config_file
 from tandem.workers.errors import StartupError, TandemError
 
 Config = Annotated[Path | None, typer.Option(help="A YAML file of these settings.", metavar="FILE", show_default=False)]
@@ -27,9 +27,10 @@ def setting_flags(plugins: list[str] | None, **others: Any) -> dict[str, Any]:
 
 @flags(given=setting_flags)
 def serve(config: Config = None, *, given: dict[str, Any]) -> None:
-    """Serve a model over gRPC and HTTP.
+    """Serve models over gRPC and HTTP.
 
     Each flag is also a variable (--max-context is TANDEM_MAX_CONTEXT) and a key of the config file.
+    That file can list several models, and SIGHUP applies it again.
     """
     # With fork support, gRPC delays each subprocess until its own threads are idle, and logs that it did.
     os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
@@ -45,7 +46,7 @@ def serve(config: Config = None, *, given: dict[str, Any]) -> None:
 
     from tandem.cluster.server import lifecycle
 
-    run_and_exit(lambda: lifecycle.serve(settings))
+    run_and_exit(lambda: lifecycle.serve(settings, lifecycle.Source(given, config_file(config))))
 
 
 def run_and_exit(work: Callable[[], None]) -> NoReturn:

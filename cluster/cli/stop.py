@@ -8,15 +8,16 @@ import typer
 from tandem.cluster.cli.serve import Config, run_and_exit
 from tandem.cluster.settings import Settings
 
-_ray = partial(typer.Option, rich_help_panel="Ray", show_default=False)
+ray_option = partial(typer.Option, rich_help_panel="Ray", show_default=False)
+Name = Annotated[str | None, ray_option(help="Which deployment on it. Default: default.", metavar="NAME")]
 
 
 def stop(
     config: Config = None,
-    address: Annotated[str | None, _ray(help="The cluster. Default: auto.", metavar="auto|HOST:PORT")] = None,
-    name: Annotated[str | None, _ray(help="Which deployment on it. Default: default.", metavar="NAME")] = None,
+    address: Annotated[str | None, ray_option(help="The cluster. Default: auto.", metavar="auto|HOST:PORT")] = None,
+    name: Name = None,
 ) -> None:
-    """Take down a deployment's router and workers on a Ray cluster. Its gateways exit."""
+    """Take down a deployment's routers and workers on a Ray cluster. Its gateways exit."""
     settings = Settings.load({"address": address, "name": name}, config)
 
     from tandem.cluster.runtime.deployment import Deployment

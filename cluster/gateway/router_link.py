@@ -1,4 +1,4 @@
-"""A gateway's connection to the router. It replaces a dead or frozen router, and resubmits every request."""
+"""A gateway's connection to a model's router. It replaces a dead or frozen router, and resubmits every request."""
 
 import asyncio
 import contextlib
@@ -40,8 +40,10 @@ class _SessionExpired(Exception):
 
 
 class RouterLink:
-    def __init__(self, deployment: Deployment, config: DeploymentConfig) -> None:
+    def __init__(self, deployment: Deployment, config: DeploymentConfig, label: str = "") -> None:
+        """`label` names the model in the log."""
         self.config = config
+        self._label = label and f"{label}: "
         self.serving = False
         self.on_change: Callable[[], None] = lambda: None  # called when `serving` has changed
         self.routers_lost = 0
@@ -57,6 +59,10 @@ class RouterLink:
         self._streams: dict[str, Stream] = {}  # by attempt id
         self._outbox = Outbox()
         self._heartbeat = HeartbeatTimer()
+
+    @property
+    def has_served(self) -> bool:
+        return self._has_served.is_set()
 
     def expect(self, registry: dict[str, str], weights: str) -> None:
         """Name the processors and the weights that workers must have. No worker is ready before this."""
@@ -96,8 +102,8 @@ class RouterLink:
             await self._check_deployment()
             if failed_starts == MAX_FAILED_STARTS:
                 raise StartupError(f"the router does not start on Ray's head ({reason}): is Tandem installed there?")
-            level = logging.WARNING if self._has_served.is_set() else logging.INFO
-            log.log(level, "the router is lost with %d request(s): %s", len(self._streams), reason)
+            level = logging.WARNING if self.has_served else logging.INFO
+            log.log(level, "%sthe router is lost with %d request(s): %s", self._label, len(self._streams), reason)
             self.routers_lost += 1
             streams, self._streams = self._streams, {}
             self._outbox.clear()
@@ -197,7 +203,7 @@ class RouterLink:
                 raise _SessionExpired
             self._heartbeat.reset()
             for level, text in result.logs:
-                log.log(level, "%s", text)
+                log.log(level, "%s%s", self._label, text)
             self._set_serving(result.serving)
             # Grouped, so that when this gateway falls behind, a stream's output batches become one message.
             by_attempt: dict[str, list[OutputBatch | Returned]] = {}

@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING, TypeVar
 from tandem.cluster.engine_class import EngineCapabilities
 from tandem.cluster.gateway.metrics import Metrics
 from tandem.cluster.gateway.stream import Stream
-from tandem.cluster.settings import ModelSettings
+from tandem.cluster.model_settings import ModelSettings
 from tandem.cluster.system_fingerprint import system_fingerprint
 from tandem.cluster.tasks import PacedThread
 from tandem.protos import inference_pb2 as pb

@@ -8,11 +8,12 @@ import json
 import logging
 import socket
 import time
+import uuid
 from typing import Any
 
 import ray
 
-from tandem.cluster.runtime.ray_internals import kv_delete, kv_get, kv_put, redirect_messages
+from tandem.cluster.runtime.ray_internals import kv_delete, kv_get, kv_keys, kv_put, redirect_messages
 from tandem.workers.errors import StartupError, quote
 
 log = logging.getLogger(__name__)
@@ -20,15 +21,17 @@ log = logging.getLogger(__name__)
 ROUTER_PREFIX = "router-"
 WORKER_PREFIX = "worker-"
 _NAMESPACE_PREFIX = "tandem-"
-_RECORDS = ("settings", "placement", "processors", "context", "revision", "weights")
+_OF_GENERATION = "generation/"
 
 
 class Deployment:
+    """With a `generation`, it stands for the records and the actors of that generation of a model alone."""
+
     def __init__(self, name: str, generation: str = "") -> None:
         self.name, self.generation = name, generation
         self.namespace = _NAMESPACE_PREFIX + name
-        self.created_here = False
-        self._agreed: dict[str, dict[str, Any]] = {}
+        self.id = ""  # once joined; a deployment that is stopped and created again has another
+        self._prefix = generation and f"{_OF_GENERATION}{generation}/"
 
     def connect(self, address: str) -> None:
         redirect_messages(log)
@@ -46,17 +49,45 @@ class Deployment:
     def disconnect(self) -> None:
         ray.shutdown()
 
-    def join(self, settings: dict[str, Any]) -> None:
-        """Create the deployment, or join it if it has the same settings."""
-        if self._read("settings") not in (None, settings) and not ray.util.list_named_actors():
-            self._delete_records()  # with no actors left, the records are stale
-        self.created_here = self._read("settings") is None
-        self.require_same("settings", settings)
+    def join(self, version: str) -> None:
+        """Create the deployment, or join it if it runs the same release."""
+        ours = {"version": version, "id": uuid.uuid4().hex[:8]}
+        theirs = self.setdefault("settings", ours)
+        if theirs["version"] != version or "id" not in theirs:
+            if self.has_actors():
+                raise StartupError(
+                    f"deployment {self.name!r} runs another release of Tandem ({theirs['version']}, and this is "
+                    f"{version}): install that one, take it down with `tandem stop`, or choose another --name"
+                )
+            self.stop()  # with no actors left, the records are stale
+            theirs = self.setdefault("settings", ours)
+        self.id = theirs["id"]
+
+    def find(self, version: str) -> None:
+        """Join the deployment, but never create it."""
+        if self.read("settings") is None:
+            raise StartupError(f"no deployment is named {self.name!r} on this Ray: give its --address and --name")
+        self.join(version)
+
+    def read(self, key: str) -> dict[str, Any] | None:
+        stored = kv_get(self._prefix + key, namespace=self.namespace)
+        return None if stored is None else dict(json.loads(stored))
+
+    def read_all(self, prefix: str) -> dict[str, dict[str, Any]]:
+        """The records whose keys start with `prefix`, by the rest of their keys."""
+        records = {key.removeprefix(prefix): self.read(key) for key in self._keys(prefix)}
+        return {key: record for key, record in records.items() if record is not None}
+
+    def write(self, key: str, value: dict[str, Any]) -> None:
+        kv_put(self._prefix + key, json.dumps(value), overwrite=True, namespace=self.namespace)
+
+    def delete(self, key: str) -> None:
+        kv_delete(self._prefix + key, namespace=self.namespace)
 
     def setdefault(self, kind: str, value: dict[str, Any]) -> dict[str, Any]:
         """Store `value` unless the record exists, and return what the record holds."""
-        kv_put(kind, json.dumps(value), overwrite=False, namespace=self.namespace)
-        stored = self._read(kind)
+        kv_put(self._prefix + kind, json.dumps(value), overwrite=False, namespace=self.namespace)
+        stored = self.read(kind)
         return value if stored is None else stored
 
     def require_same(self, kind: str, ours: dict[str, Any]) -> None:
@@ -66,7 +97,6 @@ class Deployment:
                 f"deployment {self.name!r} is running with other {kind} ({differences(ours, theirs)}): "
                 "match them, take it down with `tandem stop`, or choose another --name"
             )
-        self._agreed[kind] = ours
 
     @classmethod
     def of_actor(cls, generation: str) -> "Deployment":
@@ -79,40 +109,51 @@ class Deployment:
 
     def context(self) -> int | None:
         """None until a worker has chosen it, and where the settings fix it."""
-        return (self._read("context") or {}).get("tokens")
+        return (self.read("context") or {}).get("tokens")
 
     def is_current(self) -> bool:
         """Whether the deployment that this process joined has been neither stopped nor replaced."""
-        return all(self._read(kind) == record for kind, record in self._agreed.items())
+        return (self.read("settings") or {}).get("id") == self.id
+
+    def has_actors(self) -> bool:
+        return bool(ray.util.list_named_actors())
+
+    def generations(self) -> list[str]:
+        """Those that have an actor or a record."""
+        names = [key.removeprefix(_OF_GENERATION) for key in self._keys(_OF_GENERATION)] + ray.util.list_named_actors()
+        return sorted({name.partition("/")[0] for name in names if "/" in name})
 
     def stop(self) -> int:
-        """End every actor, and say how many there were. With the records gone, no gateway starts them again."""
-        self._delete_records()
+        """End every actor, of the generation if this stands for one, and say how many there were."""
+        if not self.generation:
+            self.delete("settings")  # first, so that no gateway starts them again
+        scope = f"{self.generation}/" if self.generation else ""
         stopped: set[str] = set()
-        while actors := find_actors(self.generation):
-            for name in sorted(filter(actors.get, actors), key=lambda name: not name.startswith(ROUTER_PREFIX)):
+        while actors := _named_actors(scope):
+            for name in sorted(filter(actors.get, actors), key=lambda name: ROUTER_PREFIX not in name):
                 ray.kill(actors[name])
             stopped.update(actors)
             time.sleep(0.2)
+        for key in self._keys(""):
+            self.delete(key)
         return len(stopped)
 
-    def _delete_records(self) -> None:
-        for kind in _RECORDS:
-            kv_delete(kind, namespace=self.namespace)
-
-    def _read(self, kind: str) -> dict[str, Any] | None:
-        stored = kv_get(kind, namespace=self.namespace)
-        return None if stored is None else dict(json.loads(stored))
+    def _keys(self, prefix: str) -> list[str]:
+        keys = kv_keys(self._prefix + prefix, namespace=self.namespace)
+        return sorted(key.decode().removeprefix(self._prefix) for key in keys)
 
 
 def find_actors(generation: str, prefix: str = "") -> dict[str, Any]:
     """A generation's actors by their names within it, with None for one that has ended since Ray listed it."""
     scope = f"{generation}/"
-    listed = ray.util.list_named_actors()
-    actors = dict.fromkeys(name.removeprefix(scope) for name in listed if name.startswith(scope + prefix))
+    return {name.removeprefix(scope): actor for name, actor in _named_actors(scope + prefix).items()}
+
+
+def _named_actors(prefix: str) -> dict[str, Any]:
+    actors = dict.fromkeys(name for name in ray.util.list_named_actors() if name.startswith(prefix))
     for name in actors:
         with contextlib.suppress(ValueError):
-            actors[name] = ray.get_actor(scope + name)
+            actors[name] = ray.get_actor(name)
     return actors
 
 

@@ -17,6 +17,7 @@ import tempfile
 import threading
 import time
 from concurrent.futures import Future
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +27,7 @@ from tandem.workers.errors import StartupError
 
 _USERS_HOME = "_TANDEM_USERS_HOME"
 _TRIES = 3
+_FOLDER_PREFIX, _SERVER_FILE = "tandem-", "server.json"
 _VITAL = ("gcs_server", "raylet")
 _PR_SET_CHILD_SUBREAPER = 36
 _MAX_TEMP_DIR = 24  # Ray's socket files lie some 80 characters deeper, and such a path may have 107
@@ -56,12 +58,22 @@ _QUIET = {
 }
 
 
+@dataclass(frozen=True, slots=True)
+class PrivateServer:
+    """What another process of the same user needs in order to join a server's private Ray."""
+
+    name: str
+    config_file: str | None
+    pid: int
+    address: str
+    environment: dict[str, str]
+
+
 class PrivateRay:
     """Starts at once, in the background. A process that joins it needs `environment` before it imports Ray."""
 
     def __init__(self, **resources: Any) -> None:
-        parent = tempfile.gettempdir()
-        self.folder = Path(tempfile.mkdtemp(prefix="tandem-", dir=parent if len(parent) <= _MAX_TEMP_DIR else "/tmp"))
+        self.folder = Path(tempfile.mkdtemp(prefix=_FOLDER_PREFIX, dir=_parent_folder()))
         # Ray asks the clouds' metadata addresses who its provider is, unless its HOME has this file.
         (self.folder / "ray_bootstrap_config.yaml").write_text("{}\n")
         quiet = {name: os.environ.get(name, value) for name, value in _QUIET.items()}
@@ -98,6 +110,12 @@ class PrivateRay:
             raise StartupError(f"Ray did not start: {started['error']}")
         return str(started["address"])
 
+    def publish(self, name: str, config_file: Path | None) -> None:
+        """For `find_servers`. Only this user can enter the folder, so the token stays with that user."""
+        file = config_file and os.path.realpath(config_file.expanduser())
+        server = PrivateServer(name, file, os.getpid(), self.address(), self.environment)
+        (self.folder / _SERVER_FILE).write_text(json.dumps(asdict(server)))
+
     def failure(self) -> str:
         """Wait until Ray, once it is up, has lost a process that it cannot do without. Returns the message."""
         self.address()
@@ -115,6 +133,20 @@ class PrivateRay:
         with contextlib.suppress(ProcessLookupError, PermissionError):  # what a watchdog that was killed has left
             os.killpg(self._watchdog.pid, signal.SIGKILL)
         shutil.rmtree(self.folder, ignore_errors=True)
+
+
+def find_servers() -> list[PrivateServer]:
+    """This user's running servers on a private Ray."""
+    servers = []
+    for folder in sorted(Path(_parent_folder()).glob(f"{_FOLDER_PREFIX}*")):
+        with contextlib.suppress(OSError, ValueError):  # the server is starting or ending
+            if folder.lstat().st_uid == os.getuid():
+                servers.append(PrivateServer(**json.loads((folder / _SERVER_FILE).read_text())))
+    return [server for server in servers if psutil.pid_exists(server.pid)]
+
+
+def _parent_folder() -> str:
+    return parent if len(parent := tempfile.gettempdir()) <= _MAX_TEMP_DIR else "/tmp"
 
 
 def restore_home() -> None:

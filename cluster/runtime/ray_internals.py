@@ -9,6 +9,7 @@ from ray.experimental import internal_kv
 
 HEAD_NODE = "node:__internal_head__"  # a resource that only the head has
 kv_get, kv_put, kv_delete = internal_kv._internal_kv_get, internal_kv._internal_kv_put, internal_kv._internal_kv_del
+kv_keys = internal_kv._internal_kv_list
 draining_nodes = ray._private.state.state.get_draining_nodes
 
 

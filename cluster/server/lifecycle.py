@@ -10,60 +10,71 @@ import os
 import signal
 import socket
 import sys
-from collections.abc import Awaitable
-from typing import TYPE_CHECKING
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from tandem.cluster.api.ports import Tls, join_host, listen
-from tandem.cluster.engine_class import EngineCapabilities
+from tandem.cluster.fleet.model_files import ModelFiles
 from tandem.cluster.runtime.private_ray import PrivateRay
-from tandem.cluster.server import startup
-from tandem.cluster.settings import Settings
+from tandem.cluster.settings import GatewaySettings, Settings
 from tandem.cluster.tasks import in_thread, race
 from tandem.workers.errors import StartupError, TandemError, Unavailable
 from tandem.workers.processors.grammar import guard
 
 if TYPE_CHECKING:
-    from tandem.cluster.gateway.router_link import RouterLink
+    from tandem.cluster.fleet.fleet import Fleet
     from tandem.cluster.runtime.deployment import Deployment
-    from tandem.workers.frontend.preprocessor import Preprocessor
 
 log = logging.getLogger(__name__)
 
 LAST_WRITES_SECONDS = 3.0
 
 
-def serve(settings: Settings) -> None:
+class Source(NamedTuple):
+    """Where the settings came from, so that they can be read again."""
+
+    flags: Mapping[str, Any]
+    file: Path | None
+
+
+def serve(settings: Settings, source: Source) -> None:
     """Return after a signal or a `tandem stop`. Anything else that ends the server is a `TandemError`."""
     try:
-        asyncio.run(_serve(settings))
+        asyncio.run(_serve(settings, source))
     finally:
         guard.stop_all()
 
 
-async def _serve(settings: Settings) -> None:
-    signals: asyncio.Queue[signal.Signals] = asyncio.Queue()
-    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
-        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup
-            asyncio.get_running_loop().add_signal_handler(number, signals.put_nowait, number)
+async def _serve(settings: Settings, source: Source) -> None:
+    loop, signals, hangup = asyncio.get_running_loop(), asyncio.Queue[signal.Signals](), asyncio.Event()
+    for number in (signal.SIGTERM, signal.SIGINT):
+        loop.add_signal_handler(number, signals.put_nowait, number)
+    if source.file:
+        loop.add_signal_handler(signal.SIGHUP, hangup.set)
+    elif signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # nohup
+        loop.add_signal_handler(signal.SIGHUP, signals.put_nowait, signal.SIGHUP)
     settings.read_api_key()
     tls = Tls.load(settings)
     listen(settings.host, settings.port, "--port").close()  # unlike gRPC, this says why not
     with listen(settings.host, settings.http_port, "--http-port") as listener, contextlib.ExitStack() as stack:
         private = None
         if not settings.address:
-            # Ray starts one process per CPU ahead of need: here one for the router, and one for each worker.
-            private = PrivateRay(num_cpus=(settings.workers or 1) + 1)
+            # Ray starts one process per CPU ahead of need: here one for each router, and one for each worker.
+            private = PrivateRay(num_cpus=sum((model.workers or 1) + 1 for model in settings.served().values()))
             stack.callback(private.stop)
             os.environ.update(private.environment)
-        await _Server(settings, private, signals, tls, listener).run()
+        await _Server(settings, source, private, signals, hangup, tls, listener).run()
 
 
 class _Server:
     def __init__(
         self,
         settings: Settings,
+        source: Source,
         private: PrivateRay | None,
         signals: asyncio.Queue[signal.Signals],
+        hangup: asyncio.Event,
         tls: Tls | None,
         listener: socket.socket,
     ) -> None:
@@ -72,13 +83,14 @@ class _Server:
         from tandem.cluster.api.http_server import HttpServer
         from tandem.cluster.gateway.gateway import Gateway
 
-        self._settings, self._private, self._signals = settings, private, signals
+        self._settings, self._source, self._private = settings, source, private
+        self._signals, self._hangup = signals, hangup
         self._gateway = Gateway(settings)
         self._grpc = GrpcServer(self._gateway, tls)
         self._http = HttpServer(self._gateway, listener)
         self._http_url = f"{'https' if tls else 'http'}://{join_host(settings.host, listener.getsockname()[1])}"
         self._deployment: Deployment | None = None
-        self._link: RouterLink | None = None
+        self._fleet: Fleet | None = None
         self._ready = False
 
     async def run(self) -> None:
@@ -96,60 +108,83 @@ class _Server:
             self._gateway.abandon(reason)
             await asyncio.gather(self._grpc.stop(LAST_WRITES_SECONDS), self._http.stop(LAST_WRITES_SECONDS))
             health.cancel()
-            if self._link:
-                await self._link.detach()
+            if self._fleet:
+                await self._fleet.leave()
             if self._deployment:
                 await asyncio.wait([in_thread(self._deployment.disconnect)], timeout=5)
 
     async def _work(self) -> None:
         settings = self._settings
-        capabilities = await in_thread(EngineCapabilities.of, settings.engine)
         where = f"Ray at {settings.address}" if settings.address else "a private Ray"
-        log.info("loading %s, on %s", settings.model, where)
-        from tandem.cluster.gateway.router_link import RouterLink, Stopped
+        log.info("loading %s, on %s", ", ".join(model.model for model in settings.served().values()), where)
+        from tandem.cluster.fleet.fleet import Fleet
+        from tandem.cluster.gateway.router_link import Stopped
 
-        own = await in_thread(startup.pin_revision, settings)
-        downloaded = await in_thread(startup.download, settings, own)
-        preprocessor = in_thread(lambda: downloaded or startup.load_preprocessor(own))
-        self._deployment = await in_thread(startup.connect, settings, self._private)
-        config = await in_thread(
-            startup.agree_on_config, settings, self._deployment, capabilities.can_resume, own.revision
-        )
-        if (commit := config.engine_config["revision"]) != own.revision:
-            log.info("the deployment serves commit %s of the model, so this gateway does too", commit)
-            preprocessor.cancel()
-            preprocessor = in_thread(startup.load_preprocessor, own.model_copy(update={"revision": commit}))
-        self._link = RouterLink(self._deployment, config)
+        files = ModelFiles()
+        if self._private:
+            await self._load_ahead(files)
+        self._deployment = await in_thread(self._connect)
+        self._fleet = fleet = Fleet(settings, self._gateway, self._deployment, files)
+        flags = settings.outside_file(self._source.flags)
         try:
-            await race(self._link.run(), self._start_serving(self._deployment, self._link, capabilities, preprocessor))
+            await race(fleet.run(flags), self._report_ready(fleet), self._reload(fleet))
         except Stopped as stopped:
             log.info("%s", stopped)
 
-    async def _start_serving(
-        self,
-        deployment: Deployment,
-        link: RouterLink,
-        capabilities: EngineCapabilities,
-        loading: Awaitable[Preprocessor],
-    ) -> None:
-        from tandem.cluster.gateway.served_model import ServedModel
+    async def _load_ahead(self, files: ModelFiles) -> None:
+        """While the private Ray starts: refuse a wrong model, download the weights, and begin on the tokenizers."""
+        from tandem.cluster.fleet.plan import naming
 
-        settings = self._settings
-        preprocessor = await loading
-        await in_thread(deployment.require_same, "processors", preprocessor.registry.fingerprints())
-        weights = await in_thread(startup.agree_on_weights, settings.model, deployment)
-        link.expect(preprocessor.registry.fingerprints(), weights)
-        [name] = settings.served()
-        self._gateway.serve([ServedModel(name, settings, preprocessor, capabilities, link, self._gateway.shared)])
+        served, configs = self._settings.served(), []
+        for name, model in served.items():
+            settings = self._settings.with_model(model)
+            with naming(name if len(served) > 1 else ""):
+                _, commit = await in_thread(files.fetch, settings)
+            configs.append(settings.engine_config().model_copy(update={"revision": commit}))
+        for config in configs:
+            in_thread(files.preload, config)
+
+    def _connect(self) -> Deployment:
+        from tandem.cluster.runtime.deployment import Deployment
+
+        deployment = Deployment(self._settings.name)
+        deployment.connect(self._private.address() if self._private else str(self._settings.address))
+        if self._private:
+            self._private.publish(self._settings.name, self._source.file)
+        return deployment
+
+    async def _report_ready(self, fleet: Fleet) -> None:
+        await fleet.until_serving()
         sys.setswitchinterval(0.001)  # a busy loop must not keep the threads of gRPC, Ray and the preprocessor waiting
         gc.freeze()  # what was imported is never garbage, and walking it would stall every stream
-        await startup.await_workers(settings, link, deployment.created_here)
-        agreed = await in_thread(deployment.context)
-        preprocessor.max_context = agreed or preprocessor.max_context
+        await fleet.until_ready()
         self._ready = True
-        grpc_address = join_host(settings.host, self._grpc.port)
-        print(f"Tandem is ready: gRPC {grpc_address}, HTTP {self._http_url}, model {settings.model}", flush=True)
+        ports = f"gRPC {join_host(self._settings.host, self._grpc.port)}, HTTP {self._http_url}"
+        names = list(self._gateway.models)
+        print(f"Tandem is ready: {ports}, {'models' if names[1:] else 'model'} {', '.join(names)}", flush=True)
         await asyncio.Future()
+
+    async def _reload(self, fleet: Fleet) -> None:
+        """Apply the config file at each SIGHUP."""
+        from tandem.cluster.fleet.apply import ChangeFailed
+
+        while True:
+            await self._hangup.wait()
+            self._hangup.clear()
+            log.info("SIGHUP: reading %s", self._source.file)
+            try:
+                settings = await in_thread(Settings.load, *self._source)
+            except StartupError as error:
+                log.error("SIGHUP: nothing was changed: %s", error)
+                continue
+            before, now = dict(self._settings), dict(settings)
+            if own := [key for key in GatewaySettings.model_fields if now[key] != before[key]]:
+                log.warning("SIGHUP: not applied, since a gateway reads them only when it starts: %s", ", ".join(own))
+            try:
+                await fleet.apply(settings)
+                log.info("SIGHUP: %s is applied", self._source.file)
+            except ChangeFailed as error:
+                log.error("SIGHUP: %s", error)
 
     async def _watch_private_ray(self) -> None:
         if self._private:
@@ -164,6 +199,5 @@ class _Server:
 
     async def _remove_failed_deployment(self) -> None:
         """Remove a deployment that never worked, so that it does not block a restart with corrected settings."""
-        works = self._ready or (self._link and self._link.serving)
-        if self._settings.address and self._deployment and self._deployment.created_here and not works:
+        if self._settings.address and self._deployment and self._fleet and self._fleet.never_worked:
             await asyncio.wait([in_thread(self._deployment.stop)], timeout=30)

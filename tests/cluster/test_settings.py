@@ -5,6 +5,7 @@ import re
 import pytest
 
 from tandem.cluster.cli.serve import setting_flags
+from tandem.cluster.model_settings import FleetSettings
 from tandem.cluster.settings import Settings
 from tandem.workers.errors import StartupError
 
@@ -40,7 +41,7 @@ def test_a_variable_may_name_the_file(tmp_path, monkeypatch):
 
 
 def test_every_setting_has_a_flag():
-    assert inspect.signature(setting_flags).parameters.keys() == Settings.model_fields.keys()
+    assert inspect.signature(setting_flags).parameters.keys() == Settings.model_fields.keys() - {"models"}
 
 
 @pytest.mark.parametrize("plugins", [["a"], ["=m:C"], ["a=m:C", "a=m:D"]])
@@ -123,8 +124,8 @@ def test_a_misspelt_variable_is_warned_of(monkeypatch):
 
 
 def test_gateways_may_differ_in_their_ports_and_in_nothing_else():
-    assert Settings(port=1, api_key="k", drain_delay=5).shared() == Settings().shared()
-    assert Settings(max_context=99).shared() != Settings().shared()
+    assert Settings(port=1, api_key="k", drain_delay=5).specs() == Settings().specs()
+    assert Settings(max_context=99).specs() != Settings().specs()
 
 
 @pytest.mark.parametrize("name", ["TANDEM_API_KEY", "TANDEM_API_KEY_FILE"])
@@ -154,3 +155,75 @@ def test_an_origin_that_no_page_should_match_is_refused(origin):
 def test_any_origin_without_a_key_gets_a_warning():
     assert "any web page" in Settings.load({"cors_origins": ["*"]}).warnings()[0]
     assert Settings.load({"cors_origins": ["*"], "api_key": "k"}).warnings() == []
+
+
+TWO_MODELS = """
+max_context: 64
+quantize: int8
+models:
+  chat: {model: hub/large, Max-Workers: 4}
+  1.10:
+    model: hub/small
+    max_context: 32
+    quantize:
+  short: hub/third
+"""
+
+
+def test_top_level_settings_are_each_models_defaults_wherever_they_come_from(from_file, monkeypatch):
+    monkeypatch.setenv("TANDEM_THREADS", "3")
+    served = from_file(TWO_MODELS, max_context=128).served()
+    assert {name: (m.model, m.max_context, m.quantize, m.max_workers, m.threads) for name, m in served.items()} == {
+        "chat": ("hub/large", 128, "int8", 4, 3),
+        "1.10": ("hub/small", 32, None, None, 3),
+        "short": ("hub/third", 128, "int8", None, 3),
+    }
+
+
+def test_one_model_is_named_as_it_was_typed_unless_it_is_given_a_name(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path.parent)
+    assert {name: spec["model"] for name, spec in Settings(model=tmp_path.name).specs().items()} == {
+        tmp_path.name: str(tmp_path)
+    }
+    assert list(Settings(served_model_name="chat").served()) == ["chat"]
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("models:\n", "line 1: models takes an indented line for each model"),
+        ("models:\n  - model: a\n", "line 1: models takes an indented line for each model"),
+        ("models:\n  chat:\n  model: a\n", "line 2: 'chat' has no settings"),
+        ("models:\n  chat: a\n  workers: 2\n", "line 3: workers is a setting: indent it"),
+        ("models:\n  chat: a\n  chat: b\n", "line 3: 'chat' is set twice"),
+        ("models:\n  chat: {model: a, port: 1}\n", "line 2: port is not a setting of one model"),
+        ("models:\n  chat: {model: a, wrokers: 1}\n", "did you mean 'workers'?"),
+        (
+            "models:\n  chat: {model: a, workers: 0}\n",
+            "models.chat.workers: Input should be greater than or equal to 1",
+        ),
+        ("workers: 3\nmodels:\n  chat: {model: a, max_workers: 2}\n", "models.chat: max_workers: must be at least"),
+        ("models:\n  chat: {workers: 1}\n", "models.chat: needs a model"),
+        ("model: b\nmodels:\n  chat: a\n", "model: 'b' would not be served"),
+        ("served_model_name: b\nmodels:\n  chat: a\n", "served_model_name: each key under models is a name"),
+        ('models:\n  "a\\nb": a\n', r"printable characters, with no space at an end (got 'a\nb')"),
+        ("models:\n" + "".join(f"  m{n}: a\n" for n in range(65)), "must hold 1 to 64 models (got 65)"),
+    ],
+)
+def test_a_fault_under_models_is_named(from_file, content, message):
+    with pytest.raises(StartupError, match=re.escape(message)):
+        from_file(content)
+
+
+def test_an_applied_file_beats_the_gateways_flags_which_fill_in_the_rest(monkeypatch):
+    flags = {"model": "hub/a", "revision": "v1", "served_model_name": "chat", "threads": 2, "workers": 1, "port": 1}
+    kept = Settings.load(flags).outside_file(flags)
+    monkeypatch.setenv("TANDEM_THREADS", "5")  # in the shell of whoever applies it
+
+    def served(**from_file):
+        models = FleetSettings.for_change(from_file, kept).served()
+        return {name: (model.model, model.revision, model.threads, model.workers) for name, model in models.items()}
+
+    assert served(workers=3) == {"chat": ("hub/a", "v1", 2, 3)}
+    assert served(model="hub/b", port=2) == {"chat": ("hub/b", None, 2, 1)}
+    assert served(models={"x": {"model": "hub/b"}}) == {"x": ("hub/b", None, 2, 1)}

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from tandem.cluster.cli.batch_files import read_lines
+from tandem.cluster.cli.batch.files import read_lines
 from tandem.cluster.cli.bench.timing import Prompt
 from tandem.cluster.request_builder import conversation
 from tandem.workers.errors import TandemError, quote

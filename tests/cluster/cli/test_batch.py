@@ -9,7 +9,7 @@ import pytest
 from benchmarks.support.server import until
 from tandem import Completion, Overloaded, TandemError, Unavailable
 from tandem.cluster.cli import batch as cli_batch
-from tandem.cluster.cli.batch_files import Line, Results, read_keys, read_lines
+from tandem.cluster.cli.batch.files import Line, Results, read_keys, read_lines
 from tests.servers import user
 
 # As the first release wrote it. Every later one must still know it for the answer to this request.

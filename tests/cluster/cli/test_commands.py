@@ -29,7 +29,7 @@ def test_help_lists_every_command_and_loads_nothing_heavy():
     done = subprocess.run(
         [sys.executable, "-X", "importtime", "-m", "tandem.cluster.cli", "--help"], capture_output=True, text=True
     )
-    for command in ("serve", "generate", "chat", "batch", "status", "processors", "bench", "stop"):
+    for command in ("serve", "generate", "chat", "batch", "status", "processors", "bench", "apply", "stop"):
         assert re.search(rf"\W {command} ", done.stdout)
     loaded = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert "typer" in loaded and not loaded & {"torch", "ray", "transformers", "grpc", "fastapi", "numpy"}

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 from huggingface_hub import constants
 
-from tandem.cluster.server import startup
+from tandem.cluster.fleet.model_files import ModelFiles
 from tandem.cluster.settings import Settings
 from tandem.workers.checkpoint import hub as hub_module
 from tandem.workers.checkpoint.fingerprint import fingerprint
@@ -45,8 +45,7 @@ def ggufs(contents, tiny_gguf, tmp_path):
 
 
 def download(model):
-    settings = Settings(model=model, draft="none")
-    return startup.download(settings, startup.pin_revision(settings))
+    ModelFiles().fetch(Settings(model=model, draft="none"))
 
 
 @pytest.mark.parametrize(
@@ -65,7 +64,7 @@ def test_only_the_named_gguf_is_downloaded_and_a_restart_needs_no_hub(hub, ggufs
     assert zoo.same_bits(files.logits(REPOSITORY + suffix), expected)
     assert sorted(set(hub.downloads())) == sorted([".gitattributes", *wanted])
     hub.requests.clear()
-    assert download(REPOSITORY + suffix) is None
+    download(REPOSITORY + suffix)
     assert zoo.same_bits(files.logits(REPOSITORY + suffix), expected)
     assert not hub.requests
 
@@ -138,11 +137,11 @@ def test_a_lora_adapter_is_refused_as_one(hub, tmp_path, more):
 
 def test_a_node_that_comes_after_main_has_moved_loads_the_deployments_commit(hub, tiny_model, tiny_draft, tmp_path):
     first = hub.push(files_in(Path(tiny_model)))
-    config = startup.pin_revision(Settings(model=REPOSITORY, address="auto"))
+    _, commit = ModelFiles().fetch(Settings(model=REPOSITORY, address="auto"))
     hub.push(files_in(Path(tiny_draft)))
     shutil.rmtree(tmp_path / "cache")
-    assert config.revision == first
-    assert zoo.same_bits(files.logits(REPOSITORY, revision=config.revision), files.logits(tiny_model))
+    assert commit == first
+    assert zoo.same_bits(files.logits(REPOSITORY, revision=commit), files.logits(tiny_model))
     assert zoo.same_bits(files.logits(REPOSITORY), files.logits(tiny_draft))
 
 

@@ -10,7 +10,7 @@ from typing import Annotated, Any
 import typer
 
 import tandem
-from tandem.cluster.cli.batch_files import Line, Results, read_keys, read_lines
+from tandem.cluster.cli.batch.files import Line, Results, read_keys, read_lines
 from tandem.cluster.cli.flags import flags
 from tandem.cluster.cli.options import AsyncClient, connect_async, request_options
 from tandem.cluster.cli.terminal import as_text, complain
@@ -80,9 +80,9 @@ async def _run(
     async def work() -> None:
         for line in lines:
             if openai_defaults is not None and (line.is_openai or line.fault):
-                from tandem.cluster.cli import openai_batch  # imported late: it loads the HTTP API
+                from tandem.cluster.cli.batch import openai_lines  # imported late: it loads the HTTP API
 
-                record(line, await openai_batch.outcome(line, openai_defaults, default_model, partial(_send, client)))
+                record(line, await openai_lines.outcome(line, openai_defaults, default_model, partial(_send, client)))
             else:
                 record(line, await _outcome(client, line))
 

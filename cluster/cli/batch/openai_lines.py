@@ -10,7 +10,7 @@ from tandem.cluster.api.http.errors import Unsupported, renamed
 from tandem.cluster.api.openai.bodies import Body, ChatBody, CompletionBody
 from tandem.cluster.api.openai.errors import describe
 from tandem.cluster.api.openai.replies import Prompt, renumbered, reply_to
-from tandem.cluster.cli.batch_files import Line
+from tandem.cluster.cli.batch.files import Line
 from tandem.workers.errors import InvalidRequest, RequestError, Unauthenticated, Unavailable, quote
 from tandem.workers.request import Request
 

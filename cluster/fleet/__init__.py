@@ -1,0 +1,1 @@
+"""A deployment's models, and how they change while requests run."""
