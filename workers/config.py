@@ -24,7 +24,7 @@ class EngineConfig(BaseModel):
     )
     draft: str | None = model_flag(
         None,
-        "A model, self, ngram or none. Default: the default model's draft, else self or ngram.",
+        "A model, an EAGLE-3 head, self, ngram or none. Default: the default model's draft, else self or ngram.",
         metavar="SOURCE",
         min_length=1,
     )

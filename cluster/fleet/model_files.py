@@ -55,10 +55,11 @@ class ModelFiles:
         if not missing:
             return
         with self._lock:
-            from tandem.workers.models.load import check_model
+            from tandem.workers.models.load import check_draft, check_model
 
-            for model in missing:
-                check_model(*model)
+            check_model(config.model, config.revision)
+            if config.draft_model:
+                check_draft(config.draft_model)
             _load_preprocessor(config)  # a draft that does not fit is refused before gigabytes arrive, too
         for name, revision in missing:
             log.info("downloading %s", name)

@@ -6,11 +6,13 @@ from functools import cache
 import numpy as np
 import torch
 
+from tandem.workers.checkpoint.base import open_head
 from tandem.workers.checkpoint.model_info import ModelInfo
 from tandem.workers.config import EngineConfig
 from tandem.workers.engine import SpeculativeEngine
 from tandem.workers.frontend.preprocessor import Preprocessor, context_limit
 from tandem.workers.models.base import BLOCK_SIZE
+from tandem.workers.models.eagle.load import load_head, target_part
 from tandem.workers.models.load import load_model
 from tandem.workers.models.self_draft import SelfDraft
 from tandem.workers.processors.registry import Registry
@@ -143,8 +145,12 @@ def assemble(model_info, target, draft, config, plugins=None, seed=0, self_draft
 def make_engine(model, draft="none", plugins=None, *, exact_draft=False, with_copy=False, **settings):
     """With `exact_draft` the draft keeps its precision, so a target as its own draft is always right."""
     config = EngineConfig(model=model, draft=draft, **{"kv_cache_tokens": 4096, **settings})
-    drafter = load_model(draft, config, draft=not exact_draft) if config.draft_model else None
-    target = load_model(model, config)
+    head = open_head(config.draft_model)
+    target = load_model(model, config, part=target_part(head, config))
+    if head:
+        drafter = load_head(head, config, target, rounded=not exact_draft)
+    else:
+        drafter = load_model(draft, config, draft=not exact_draft) if config.draft_model else None
     copy = SelfDraft(load_model(model, config, self_draft=True), target) if with_copy or draft == "self" else None
     return assemble(load_model_info(model), target, drafter, config, plugins, self_draft=copy)
 

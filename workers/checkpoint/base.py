@@ -5,9 +5,11 @@ from __future__ import annotations
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
+from tandem.workers.checkpoint.eagle import HeadConfig, head_settings
 from tandem.workers.checkpoint.folder import FolderCheckpoint
 from tandem.workers.checkpoint.hf_types import PreTrainedConfig, PreTrainedTokenizerBase
 from tandem.workers.checkpoint.hub import locate
+from tandem.workers.errors import StartupError, quote
 
 if TYPE_CHECKING:
     import torch
@@ -52,7 +54,15 @@ def open_checkpoint(name: str, revision: str | None = None, *, weights: bool = T
     """Without `weights`, none are downloaded, and none may be read."""
     files = locate(name, revision, weights=weights)
     if files.path.is_dir():
+        if head_settings(files.path):
+            raise StartupError(f"model {quote(name)} is a draft head, not a whole model: give it as --draft")
         return FolderCheckpoint(name, files.path)
     from tandem.workers.checkpoint.gguf.checkpoint import GgufCheckpoint
 
     return GgufCheckpoint(name, files.path, whole=files.has_weights)
+
+
+def open_head(name: str | None) -> HeadConfig | None:
+    """The config of a draft that is an EAGLE-3 head, and None for any other. No weights are downloaded."""
+    settings = head_settings(locate(name, weights=False).path) if name else None
+    return HeadConfig.parse(name, settings) if name and settings else None

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
+from tandem.workers.checkpoint.eagle import head_settings
 from tandem.workers.checkpoint.gguf.parts import is_gguf, models_among, parts_of, type_of, with_type
 from tandem.workers.errors import StartupError, quote
 
@@ -107,17 +108,22 @@ def _download_folder(name: str, revision: str | None, weights: bool) -> Files:
         with suppress(OSError, ValueError):
             folder = Path(snapshot(allow_patterns=patterns, local_files_only=True))
             has_weights = patterns != METADATA_FILES
-            if any(folder.glob("tokenizer*")) and not _fault_of(folder, has_weights):
+            if _has_metadata(folder) and not _fault_of(folder, has_weights):
                 return Files(folder, folder.name, has_weights)
     with _asking_hub(name):
         patterns = METADATA_FILES + (WEIGHT_FILES if weights else [])
         folder = Path(snapshot(allow_patterns=patterns, revision=_commit_of_config(name, revision)))
         fault = _fault_of(folder, weights)
-        if fault or not any(folder.glob("tokenizer*")):
+        if fault or not _has_metadata(folder):
             files = HfApi().list_repo_files(name, revision=folder.name)
             if fault or (models_among(files) and not any(file.endswith(".safetensors") for file in files)):
                 raise _refusal(name, fault or "", files)
     return Files(folder, folder.name, weights)
+
+
+def _has_metadata(folder: Path) -> bool:
+    """A draft head has no tokenizer."""
+    return any(folder.glob("tokenizer*")) or bool(head_settings(folder))
 
 
 def _commit_of_config(name: str, revision: str | None) -> str | None:

@@ -8,6 +8,7 @@ from typing import ClassVar
 
 import torch
 
+from tandem.workers.checkpoint.base import open_head
 from tandem.workers.config import EngineConfig
 from tandem.workers.engine.admission import Admission
 from tandem.workers.engine.capacity import Backoff, provision
@@ -19,6 +20,8 @@ from tandem.workers.errors import RequestError
 from tandem.workers.frontend.preprocessor import Preprocessor
 from tandem.workers.models.arithmetic import describe_arithmetic
 from tandem.workers.models.base import Batch, Model
+from tandem.workers.models.eagle.head import EagleHead, StoringRunner
+from tandem.workers.models.eagle.load import load_head, target_part
 from tandem.workers.models.load import load_model
 from tandem.workers.models.runner import LocalRunner, Runner
 from tandem.workers.models.self_draft import load_self_draft
@@ -107,8 +110,11 @@ class SpeculativeEngine:
 
     def setup(self, config: EngineConfig) -> None:
         preprocessor = Preprocessor.load(config)
-        target = load_model(config.model, config)
-        draft = load_model(config.draft_model, config, draft=True) if config.draft_model else None
+        head = open_head(config.draft_model)
+        target = load_model(config.model, config, part=target_part(head, config))
+        draft: Model | None = None
+        if config.draft_model:
+            draft = load_head(head, config, target) if head else load_model(config.draft_model, config, draft=True)
         self_draft = load_self_draft(config, target, draft, preprocessor.max_context)
         self.assemble(config, preprocessor, target, draft, self_draft=self_draft)
         self._arithmetic = describe_arithmetic(config, target)
@@ -134,6 +140,8 @@ class SpeculativeEngine:
         """
         self.preprocessor, self.target = preprocessor, target
         self.runner = target if isinstance(target, Runner) else LocalRunner(target)
+        if isinstance(draft, EagleHead):
+            self.runner = StoringRunner(self.runner, draft)
         self._in_flight: list[Step] = []  # oldest first
         self._step_numbers = itertools.count(1)
         model_info, device = preprocessor.model_info, target.device

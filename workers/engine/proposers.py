@@ -2,6 +2,7 @@
 
 from tandem.workers.config import NO_DRAFT, EngineConfig
 from tandem.workers.models.base import BLOCK_SIZE, Model
+from tandem.workers.models.eagle.head import EagleHead
 from tandem.workers.sampling.sampler import Sampler
 from tandem.workers.scheduling.scheduler import Scheduler
 from tandem.workers.scheduling.sequence import Sequence
@@ -10,6 +11,7 @@ from tandem.workers.speculation.drafter import Drafter
 from tandem.workers.speculation.planner import Planner
 from tandem.workers.speculation.proposer import Proposer
 from tandem.workers.speculation.proposers.draft_model import DraftModelProposer
+from tandem.workers.speculation.proposers.eagle import EagleProposer
 from tandem.workers.speculation.proposers.forced import ForcedTextProposer
 from tandem.workers.speculation.proposers.lookup import NgramProposer, PredictionProposer
 from tandem.workers.speculation.proposers.self_draft import SelfDraftProposer
@@ -32,7 +34,8 @@ def make_drafter(
     models: list[Proposer] = []  # the first that pays makes the proposal
     if draft:
         cost = CostCurve.measure(draft, DRAFT_ROWS, tokens)
-        models.append(DraftModelProposer(draft, cost, target.vocab_size, sampler, scheduler))
+        proposer = EagleProposer if isinstance(draft, EagleHead) else DraftModelProposer
+        models.append(proposer(draft, cost, target.vocab_size, sampler, scheduler))
     if self_draft:
         look_ahead = Drafter(
             free + models, Planner(CostCurve.measure(self_draft, TARGET_ROWS, tokens), models), scheduler

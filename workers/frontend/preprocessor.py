@@ -6,6 +6,7 @@ from dataclasses import replace
 from functools import cached_property
 
 from tandem.workers.chat_format import AnswerLayout
+from tandem.workers.checkpoint.base import open_checkpoint, open_head
 from tandem.workers.checkpoint.model_info import ModelInfo
 from tandem.workers.config import EngineConfig
 from tandem.workers.errors import ContextLengthExceeded, InvalidRequest, StartupError
@@ -45,7 +46,9 @@ class Preprocessor:
         """Check all of `config` that needs no weights, or raise `StartupError`."""
         registry = Registry.load(config.plugins)
         model_info = ModelInfo.load(config.model, config.revision)
-        if config.draft_model:
+        if head := open_head(config.draft_model):
+            head.check_target(config.model, open_checkpoint(config.model, config.revision, weights=False).config)
+        elif config.draft_model:
             model_info.check_draft(ModelInfo.load(config.draft_model))
         return cls(model_info, registry, context_limit(model_info, config), config)
 

@@ -2,13 +2,14 @@
 
 import torch
 
-from tandem.workers.checkpoint.base import StoredWeights, open_checkpoint
+from tandem.workers.checkpoint.base import StoredWeights, open_checkpoint, open_head
 from tandem.workers.checkpoint.hf_types import PreTrainedConfig
 from tandem.workers.checkpoint.hub import locate
 from tandem.workers.checkpoint.model_info import context_of
 from tandem.workers.config import EngineConfig
 from tandem.workers.errors import StartupError, quote
 from tandem.workers.models.architectures import architecture_of
+from tandem.workers.models.architectures.eagle3 import Eagle3
 from tandem.workers.models.base import WHOLE, Model, Part
 from tandem.workers.models.cuda.load import load_on_gpu, wants_gpu
 from tandem.workers.models.machine import free_ram, usable_cores
@@ -60,6 +61,14 @@ def check_model(name: str, revision: str | None = None) -> None:
         build_without_weights(name, model_config)
 
 
+def check_draft(name: str) -> None:
+    """The same for a draft, which may be a head."""
+    if head := open_head(name):
+        Eagle3.check(head)
+    else:
+        check_model(name)
+
+
 def _check_memory(name: str, needed: int) -> None:
     if needed > (free := free_ram()):
         raise StartupError(
@@ -93,4 +102,4 @@ def _load_on_cpu(
     from tandem.workers.models.transformers_model import TransformersModel
 
     module = load_module(weights, model_config)
-    return TransformersModel(weights.name, module, CpuBackend(module, packer, FloatType(kv_dtype)), max_context)
+    return TransformersModel(weights.name, module, CpuBackend(module, packer, FloatType(kv_dtype)), max_context, part)

@@ -32,6 +32,7 @@ class AttentionLayer:
     window: int | None = None  # tokens that a query sees, itself included
     soft_cap: float | None = None  # scores become soft_cap * tanh(score / soft_cap)
     sinks: Tensor | None = None  # float32 [heads]: a score that takes weight and has no value
+    first_position: int = 0  # earlier keys and values are never read, and an earlier query's result is undefined
 
 
 @dataclass(frozen=True, slots=True)
@@ -62,9 +63,18 @@ class Ops(Protocol):
         """The hidden states that the pass was given, in the place of `embed`."""
 
     def keep_hidden(self, x: Activation, size: int, scale: float = 1.0) -> None:
-        """Add all rows of the residual stream `x`, times `scale`, to the pass's output. `x` is not changed."""
+        """Add all rows of the residual stream `x`, times `scale`, to the pass's output. `x` is not changed.
+
+        After `logit_rows`, the other rows are undefined and `scale` is 1.
+        """
 
     def rms_norm(self, x: Activation, norm: RMSNorm) -> Activation: ...
+
+    def normed(self, x: Activation, norm: RMSNorm) -> Activation:
+        """rms_norm(x) as a new residual stream."""
+
+    def concat_normed(self, *parts: tuple[Activation, RMSNorm]) -> Activation:
+        """The parts' RMS norms side by side, for `linear`. Each part comes from `embed` or `input_hidden`."""
 
     def add_normed(self, x: Activation, norm: RMSNorm, residual: Activation) -> Activation:
         """rms_norm(x) + residual, for an `x` from `linear`. The result replaces `residual`."""

@@ -15,13 +15,12 @@ _LAYER = re.compile(r"model\.layers\.(\d+)\.")
 def check_part(name: str, config: PreTrainedConfig, part: Part) -> None:
     if part == WHOLE:
         return
-    if not architecture_of(config):
-        what = "give its hidden states to a draft head" if part.layers is None else "be split into stages"
+    if part.layers is not None and not architecture_of(config):
         raise StartupError(
-            f"model {quote(name)} ({config.model_type}) cannot {what}: it runs through its class in transformers, "
-            "and only a fused model can; see docs/models.md"
+            f"model {quote(name)} ({config.model_type}) cannot be split into stages: it runs through its class in "
+            "transformers, and only a fused model can; see docs/models.md"
         )
-    count = config.num_hidden_layers
+    count = config.get_text_config().num_hidden_layers
     if list(part.aux_layers) != [index for index in range(count + 1) if index in part.aux_layers]:
         raise StartupError(
             f"the layers whose hidden states are asked for must ascend from 0 to {count} in model {quote(name)} "

@@ -8,6 +8,7 @@ import torch
 from tandem.workers.config import SELF, EngineConfig
 from tandem.workers.errors import StartupError
 from tandem.workers.models.base import BLOCK_SIZE, Batch, Model
+from tandem.workers.models.eagle.head import EagleHead
 from tandem.workers.models.load import ROUNDED_BYTES, load_model, weight_sizes
 from tandem.workers.models.machine import free_ram, most_pool_share
 
@@ -43,6 +44,8 @@ def load_self_draft(config: EngineConfig, target: Model, draft: Model | None, ma
     if not asked and (config.self_draft == "off" or (config.draft and not draft)):
         return None
     if draft and draft.recurrent_state:  # it follows one run of proposals in a step, so it cannot serve the copy too
+        return None
+    if isinstance(draft, EagleHead):  # it reads states that the copy does not give
         return None
     parameters, stored_bytes = weight_sizes(config.model, config.revision)
     size = int(parameters * ROUNDED_BYTES["int4"])

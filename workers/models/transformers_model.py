@@ -16,7 +16,7 @@ from transformers.utils import logging
 
 from tandem.workers.checkpoint.model_info import expert_share_of
 from tandem.workers.errors import one_line
-from tandem.workers.models.base import Batch, Span, StatePlan
+from tandem.workers.models.base import WHOLE, Batch, ModelOutput, Part, Span, StatePlan
 from tandem.workers.models.ops import AttentionLayer
 from tandem.workers.models.recurrent.mixers import Mixer, mixers_of
 from tandem.workers.models.recurrent.scan_layout import ScanLayout
@@ -60,15 +60,20 @@ class _Route:
 
 
 class TransformersModel:
-    def __init__(self, name: str, module: PreTrainedModel, backend: Backend, max_context: int) -> None:
-        self._module, self._backend = module, backend
+    def __init__(
+        self, name: str, module: PreTrainedModel, backend: Backend, max_context: int, part: Part = WHOLE
+    ) -> None:
+        """It always has all its layers, so `part` only asks for hidden states."""
+        self._module, self._backend, self.part = module, backend, part
+        self._kept: list[torch.Tensor] = []  # by the last call
         self.device, self.max_context = backend.device, max_context
         self.recurrent_state: StateSlots | None = None
         self._attention = AttentionCalls(module.config.get_text_config())
         self._route = _Route()
-        for part in module.modules():
-            part.tandem_route = self._route
+        for each in module.modules():
+            each.tandem_route = self._route
         try:
+            self._keep_hidden_states()
             self._probe()
         except Exception as error:  # whatever a model's own code raises on a call that it was not written for
             raise refusal(name, module.config, one_line(error)) from error
@@ -83,8 +88,35 @@ class TransformersModel:
             self._route.layout = ScanLayout.of(batch, state.taps, state.slots, self.device)
         return self._call(batch, self._attention.paged(batch, self._backend.attention))
 
+    def run(self, batch: Batch, hidden: None = None) -> ModelOutput:
+        logits = self.forward(batch)
+        return ModelOutput(logits, torch.stack(self._kept, 1) if self._kept else None)
+
+    def _keep_hidden_states(self) -> None:
+        """The class's own `output_hidden_states` would keep all layers', and has the last only after its norm."""
+        if not self.part.aux_layers:
+            return
+        text = self._module.config.get_text_config()
+        lists = (each for each in self._module.modules() if isinstance(each, torch.nn.ModuleList))
+        if not (layers := next((each for each in lists if len(each) == text.num_hidden_layers), None)):
+            raise ValueError("it has no list of layers from which a draft head could read hidden states")
+
+        def keep(values: Any) -> None:
+            hidden = values[0] if isinstance(values, tuple) else values
+            if hidden.dim() != 3 or hidden.shape[2] != text.hidden_size:
+                raise ValueError("its layers pass on more than the one hidden state that a draft head reads")
+            self._kept.append(hidden[0].clone())
+
+        for index in self.part.aux_layers:
+            if index < len(layers):
+                layers[index].register_forward_pre_hook(
+                    lambda _, args, kwargs: keep(args or kwargs["hidden_states"]), with_kwargs=True
+                )
+            else:
+                layers[-1].register_forward_hook(lambda _, args, output: keep(output))
+
     def _call(self, batch: Batch, attention: Attention | None = None) -> torch.Tensor:
-        self._route.attention = attention
+        self._route.attention, self._kept = attention, []
         ids, positions, rows = (
             torch.from_numpy(array).to(self.device, torch.int64)
             for array in (batch.token_ids, batch.positions, batch.logit_rows)

@@ -15,6 +15,7 @@ from tandem.workers.errors import StartupError
 from tests.workers.checkpoint.fake_hub import REPOSITORY, FakeHub, files_in
 from tests.workers.checkpoint.gguf import files
 from tests.workers.models import zoo
+from tests.workers.models.eagle.heads import write_head
 
 
 @pytest.fixture
@@ -44,8 +45,8 @@ def ggufs(contents, tiny_gguf, tmp_path):
     return dict.fromkeys(names, whole) | split | {"mmproj-f16.gguf": b"GGUF"}
 
 
-def download(model):
-    ModelFiles().fetch(Settings(model=model, draft="none"))
+def download(model, draft="none"):
+    ModelFiles().fetch(Settings(model=model, draft=draft))
 
 
 @pytest.mark.parametrize(
@@ -170,3 +171,19 @@ def test_a_fingerprint_follows_the_weights_and_not_their_place(tiny_model, tiny_
     assert len({fingerprint(str(each)) for each in (copy, tiny_model, tiny_draft, tiny_gguf)} - {""}) == 4
     (copy / "model.safetensors").unlink()
     assert fingerprint(str(copy)) == fingerprint(REPOSITORY) == ""
+
+
+def test_a_draft_head_has_no_tokenizer_and_still_needs_no_hub_once_it_is_here(hub, tiny_model, tmp_path):
+    hub.push(files_in(Path(write_head(tmp_path / "head", tiny_model))) | {"eagle3.py": b"raise SystemExit"})
+    download(tiny_model, REPOSITORY)
+    assert sorted(hub.downloads()) == ["config.json", "model.safetensors"]
+    hub.requests.clear()
+    assert locate(REPOSITORY).has_weights
+    assert hub.requests == []
+
+
+def test_a_head_for_another_target_is_refused_before_its_weights_are_downloaded(hub, tiny_model, tmp_path):
+    hub.push(files_in(Path(write_head(tmp_path / "head", tiny_model, layer={"hidden_size": 48}))))
+    with pytest.raises(StartupError, match="head for another target"):
+        download(tiny_model, REPOSITORY)
+    assert hub.downloads() == ["config.json"]

@@ -56,6 +56,7 @@ class KVCache:
             scratch="scratch",
             scale=float(layer.scale),
             window=min(layer.window or NO_WINDOW, NO_WINDOW),
+            first_position=layer.first_position,
             soft_cap=float(layer.soft_cap or 0),
             sinks=None if layer.sinks is None else layer.sinks.numpy(),
             out=out,

@@ -24,6 +24,7 @@ class CpuModel:
     def __init__(
         self, architecture: Architecture, packer: Packer, max_context: int, kv_type: FloatType = FloatType.FLOAT32
     ) -> None:
+        self.architecture = architecture
         self.vocab_size, self.max_context, self.part = architecture.vocab_size, max_context, architecture.part
         self.kv_cache = KVCache(architecture.attention_layers, packer.threads.size, kv_type)
         self.block_bytes, self.expert_share = self.kv_cache.block_bytes, architecture.expert_share

@@ -1,7 +1,7 @@
 """The ops on a CPU. Each appends kernel calls to one native program, which then runs a whole pass without Python."""
 
 from dataclasses import dataclass
-from itertools import count
+from itertools import accumulate, count
 from weakref import WeakValueDictionary
 
 from torch import Tensor
@@ -58,13 +58,30 @@ class CpuOps:
         return self.input
 
     def keep_hidden(self, x: Rows, size: int, scale: float = 1.0) -> None:
-        assert x.count == "rows"
-        self.kept.append(Rows(f"kept {len(self.kept)}", x.count, x.width))
+        self.kept.append(out := Rows(f"kept {len(self.kept)}", "rows", x.width))
         self.kept_size = size
-        self._scale(x, scale, self.kept[-1].buffer)
+        if x.count == "rows":
+            self._scale(x, scale, out.buffer)
+        else:
+            assert scale == 1
+            self._program.add(
+                rowwise.scatter, units=x.count, source=x.buffer, indices="logit_rows", width=x.width, out=out.buffer
+            )
 
     def rms_norm(self, x: Rows, norm: RMSNorm) -> Deferred:
         return self._defer(rowwise.rms_norm, x, x.width, **_norm_arguments(norm, x.width))
+
+    def normed(self, x: Rows, norm: RMSNorm) -> Rows:
+        out = self._rows("normed", x.count, x.width)
+        self._place_normed(x, norm, out, 0, x.width)  # the padding too, which a product may have added to
+        return out
+
+    def concat_normed(self, *parts: tuple[Rows, RMSNorm]) -> Rows:
+        *firsts, size = accumulate((len(norm.weight) for _, norm in parts), initial=0)
+        out = self._rows(f"concat {size}", parts[0][0].count, round_up(size, PADDING))
+        for (x, norm), first in zip(parts, firsts, strict=True):
+            self._place_normed(x, norm, out, first, len(norm.weight))
+        return out
 
     def add_normed(self, x: Rows, norm: RMSNorm, residual: Rows) -> Rows:
         assert x.width == residual.width
@@ -124,6 +141,12 @@ class CpuOps:
             rowwise.gather, units=out.count, source=x.buffer, indices="logit_rows", width=x.width, out=out.buffer
         )
         return out
+
+    def _place_normed(self, x: Rows, norm: RMSNorm, out: Rows, first: int, count: int) -> None:
+        arguments = _norm_arguments(norm, x.width) | {"source": x.buffer, "width": x.width, "out": out.buffer}
+        self._program.add(
+            rowwise.place_normed, units=x.count, out_width=out.width, first=first, count=count, **arguments
+        )
 
     def _scale(self, x: Rows, factor: float, out: str) -> None:
         self._program.add(rowwise.scale, units=x.count, source=x.buffer, width=x.width, factor=float(factor), out=out)

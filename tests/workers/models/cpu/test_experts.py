@@ -14,8 +14,8 @@ from tandem.workers.models.cpu.jit.chip import host
 from tandem.workers.models.cpu.jit.program import Program
 from tandem.workers.models.cpu.jit.thread_pool import thread_pool_of
 from tandem.workers.models.cpu.kernels import rowwise
+from tandem.workers.models.cpu.packed_weight import PackedWeight
 from tandem.workers.models.cpu.packer import INT4, INT8, Packer
-from tandem.workers.models.cpu.torch_mode import PackedWeight
 from tandem.workers.models.ops import ExpertWeights, Routing
 from tests.workers.models.schemes import SCHEMES, random_weight
 from tests.workers.models.zoo import same_bits

@@ -9,8 +9,8 @@ from tandem.workers.checkpoint.quantized import Scheme
 from tandem.workers.models.cpu.formats.rounding import rounded
 from tandem.workers.models.cpu.jit.chip import host
 from tandem.workers.models.cpu.jit.thread_pool import thread_pool_of
+from tandem.workers.models.cpu.packed_weight import PackedWeight
 from tandem.workers.models.cpu.packer import Packer
-from tandem.workers.models.cpu.torch_mode import PackedWeight
 from tests.workers.models.schemes import SCHEMES, random_weight
 
 

@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 from tandem.workers.models.cpu.formats.lines import GROUP
 from tandem.workers.models.cpu.jit.chip import Chip, host
 from tandem.workers.models.cpu.jit.thread_pool import thread_pool_of
+from tandem.workers.models.cpu.packed_weight import PackedWeight
 from tandem.workers.models.cpu.packer import INT8, Packer
-from tandem.workers.models.cpu.torch_mode import PackedWeight
 
 DTYPES = [torch.bfloat16, torch.float16, torch.float32]
 SHAPES = {"rows": st.integers(0, 20), "columns": st.integers(1, 150), "depth": st.integers(1, 600)}

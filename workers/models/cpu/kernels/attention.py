@@ -144,6 +144,7 @@ def attend(
     scratch: Floats,
     scale: Float,
     window: Int,
+    first_position: Int,
     soft_cap: Float,
     sinks: Floats,
     out: Floats,
@@ -166,7 +167,7 @@ def attend(
             half=BLOCK_SIZE * padded,
             block_size=block_size,
             table=tables + span * table_width,
-            first=(positions[locate(start)[0]] - window + 1).max(0),
+            first=(positions[locate(start)[0]] - window + 1).max(first_position),
             last=positions[locate(start + count - 1)[0]],
             scores=scratch + thread * table_width * SCORES_PER_BLOCK,
         )
@@ -181,7 +182,8 @@ def attend(
             sink = Variable(f.value(-math.inf, F32))
             with f.when(sinks.is_set()):
                 sink.set(sinks[head])
-            totals[query] = _softmax(f, context, query, positions[row], window, scale, soft_cap, sink.get())
+            visible = window.min(positions[row] + 1 - first_position)
+            totals[query] = _softmax(f, context, query, positions[row], visible, scale, soft_cap, sink.get())
         for size in f.each_case(count, range(1, TILE_QUERIES + 1)):
             _add_values(f, context, padded, outputs, size)
         with f.loop(0, count) as query:

@@ -57,6 +57,32 @@ def add_normed(
 
 
 @Kernel
+def place_normed(
+    f: Function,
+    *,
+    unit: Value,
+    source: Floats,
+    width: Int,
+    size: Float,
+    weight: Floats,
+    epsilon: Float,
+    out: Floats,
+    out_width: Int,
+    first: Int,
+    count: Int,
+) -> None:
+    """The norm's `count` numbers become the columns of `out` from `first` on. No other column is written."""
+    normed, last = _normed(f, source + unit * width, width, size, weight, epsilon), f.stack(F32, VECTOR)
+    place, whole = out + unit * out_width + first, count // VECTOR * VECTOR
+    with f.loop(0, whole, VECTOR) as depth:
+        (place + depth).store(normed(depth))
+    with f.when(whole < count):
+        last.store(normed(whole))
+        with f.loop(whole, count) as depth:
+            place[depth] = last[depth - whole]
+
+
+@Kernel
 def silu_mul(f: Function, inputs: InputFormat, *, unit: Value, source: Floats, width: Int, x: Bytes, rows: Int) -> None:
     inputs.write(f, _gated(silu, source + unit * width * 2, width), width, x, rows, unit)
 
@@ -76,6 +102,12 @@ def scale(f: Function, *, unit: Value, source: Floats, width: Int, factor: Float
 def gather(f: Function, *, unit: Value, source: Floats, indices: Ints, width: Int, out: Floats) -> None:
     with f.loop(0, width, VECTOR) as depth:
         (out + unit * width + depth).store((source + indices[unit] * width + depth).load(VECTOR))
+
+
+@Kernel
+def scatter(f: Function, *, unit: Value, source: Floats, indices: Ints, width: Int, out: Floats) -> None:
+    with f.loop(0, width, VECTOR) as depth:
+        (out + indices[unit] * width + depth).store((source + unit * width + depth).load(VECTOR))
 
 
 def _normed(
