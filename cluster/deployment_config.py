@@ -15,6 +15,7 @@ class Placement:
     threads: int
     device: str
     memory_share: float | None  # None: the worker's part of its node's CPUs
+    stages: int = 1  # of each worker; each of them gets all of the above
 
     @property
     def is_private(self) -> bool:

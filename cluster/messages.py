@@ -80,6 +80,13 @@ class Identity(NamedTuple):
     node_ip: str = ""
 
 
+class StageView(NamedTuple):
+    """One of the stages before a worker's own."""
+
+    identity: Identity
+    device: str  # empty until it has loaded
+
+
 class Report(NamedTuple):
     """A worker's answer to a poll."""
 
@@ -89,6 +96,7 @@ class Report(NamedTuple):
     registry: dict[str, str] | None  # sent once per session, as soon as the engine has loaded
     logs: list[LogLine]
     weights: str = ""  # `fingerprint` of the model
+    stages: tuple[StageView, ...] = ()
 
 
 class PollResult(NamedTuple):
@@ -114,6 +122,7 @@ class WorkerView:
     detail: str
     requests: int
     stats: WorkerStats
+    stages: tuple[StageView, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)

@@ -44,6 +44,7 @@ class EngineConfig(BaseModel):
     plugins: dict[str, str] = model_flag({}, "A further processor.", "--plugin", metavar="NAME=MODULE:CLASS")
 
     device: Literal["auto", "cpu", "cuda"] = worker_flag("auto", "Where the models run.", metavar="auto|cpu|cuda")
+    pipeline_parallel_size: int = worker_flag(1, "Split each into this many stages, by layers.", ge=1, le=256)
     threads: int | None = worker_flag(None, "CPU threads of each. Default: its share of the cores.", ge=1)
     memory_share: float = worker_flag(
         1.0, "The part of its device's memory that each plans on. Default: its share.", gt=0, le=1

@@ -33,6 +33,10 @@ def status(json: Json = False, model: Model = None, *, client: Client) -> None:
     if several:
         header, rows = [*header, "MODEL"], [[*row, w.model] for row, w in zip(rows, reply.workers, strict=True)]
     _print_table(header, rows)
+    stages = [(w.worker_id, i, s.host, s.pid, s.device) for w in reply.workers for i, s in enumerate(w.stages)]
+    if stages:
+        print()
+        _print_table(("WORKER", "STAGE", "HOST", "PID", "DEVICE"), stages)
     for worker in reply.workers:
         if worker.detail:
             print(as_text(f"{worker.worker_id}: {worker.detail}"))

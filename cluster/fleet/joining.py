@@ -67,7 +67,7 @@ async def make_plan(
 
 def warn_of_shared_cores(plan: Plan) -> None:
     placements = [generation.config.placement for generation in plan.generations]
-    threads = sum(placement.threads * placement.max_workers for placement in placements)
+    threads = sum(placement.threads * placement.stages * placement.max_workers for placement in placements)
     if placements[0].is_private and threads > usable_cores():
         workers = sum(placement.max_workers for placement in placements)
         log.warning(

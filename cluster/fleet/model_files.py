@@ -56,8 +56,11 @@ class ModelFiles:
             return
         with self._lock:
             from tandem.workers.models.load import check_draft, check_model
+            from tandem.workers.models.pipeline.split import stage_layers
 
             check_model(config.model, config.revision)
+            if config.pipeline_parallel_size > 1:
+                stage_layers(config)
             if config.draft_model:
                 check_draft(config.draft_model)
             _load_preprocessor(config)  # a draft that does not fit is refused before gigabytes arrive, too

@@ -121,7 +121,7 @@ def _resized(old: Generation, spec: Spec, settings: Settings, placement: Placeme
 
 
 def _check_gpus(placements: Sequence[Placement], gpus: float) -> None:
-    needed = sum(placement.gpus * placement.max_workers for placement in placements)
+    needed = sum(placement.gpus * placement.stages * placement.max_workers for placement in placements)
     if needed > gpus + 1e-9:
         raise StartupError(
             f"the models' workers need {needed:g} GPU(s) together, and this machine has {gpus:g}: "

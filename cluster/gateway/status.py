@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import tandem
 from tandem.cluster.gateway.served_model import ServedModel
-from tandem.cluster.messages import Overview, State, WorkerView
+from tandem.cluster.messages import Overview, StageView, State, WorkerView
 from tandem.protos import inference_pb2 as pb
 from tandem.workers.config import SELF
 from tandem.workers.errors import Unavailable
@@ -71,6 +71,7 @@ def waiting_for(workers: Sequence[WorkerView]) -> str:
 
 
 def _worker_status(worker: WorkerView, model: str) -> pb.WorkerStatus:
+    stages = [*worker.stages, StageView(worker.identity, worker.stats.device)] if worker.stages else []
     return pb.WorkerStatus(
         model=model,
         worker_id=worker.id,
@@ -81,5 +82,6 @@ def _worker_status(worker: WorkerView, model: str) -> pb.WorkerStatus:
         state=worker.state.value,
         detail=worker.detail,
         running_requests=worker.requests,
+        stages=[pb.StageStatus(host=who.host, pid=who.pid, device=device) for who, device in stages],
         **worker.stats._asdict(),
     )

@@ -1,4 +1,4 @@
-"""How many workers there are, and what each one gets of a machine."""
+"""How many workers there are, and what each one, or each of its stages, gets of a machine."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import fields
@@ -17,16 +17,17 @@ def place(settings: Settings, nodes: list[Mapping[str, float]], others: Sequence
     private = settings.address is None
     gpus = [int(node.get("GPU", 0)) for node in nodes]
     on_gpu = settings.device == "cuda" or (settings.device == "auto" and any(gpus))
-    gpu_slots = sum(gpus) * int(1 / settings.worker_gpus + 1e-9)
+    stages = settings.pipeline_parallel_size
+    gpu_slots = sum(gpus) * int(1 / settings.worker_gpus + 1e-9) // stages
     fills_gpus = private and on_gpu and not (settings.max_workers or others)
     minimum = settings.workers or (gpu_slots if fills_gpus else 1) or 1
     maximum = settings.max_workers or minimum
     if private and on_gpu and maximum > gpu_slots:
         raise StartupError(
-            f"{maximum} worker(s) with {settings.worker_gpus:g} GPU each do not fit this machine's {sum(gpus)} GPU(s): "
-            "use fewer workers, a smaller worker_gpus, or device 'cpu'"
+            f"{maximum} worker(s) {f'of {stages} stages ' if stages > 1 else ''}with {settings.worker_gpus:g} GPU each "
+            f"do not fit this machine's {sum(gpus)} GPU(s): use fewer workers, a smaller worker_gpus, or device 'cpu'"
         )
-    sharing = maximum + sum(other.max_workers or other.workers or 1 for other in others)
+    sharing = maximum * stages + sum((o.max_workers or o.workers or 1) * o.pipeline_parallel_size for o in others)
     threads = settings.threads or (1 if on_gpu and not private else _cores_per_worker(nodes, sharing))
     share: float | None = settings.memory_share
     if "memory_share" not in settings.model_fields_set:
@@ -39,6 +40,7 @@ def place(settings: Settings, nodes: list[Mapping[str, float]], others: Sequence
         threads=threads,
         device="cuda" if on_gpu else "cpu",  # "auto" could take a GPU that is not reserved, or leave one that is
         memory_share=share,
+        stages=stages,
     )
 
 

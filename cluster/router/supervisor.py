@@ -8,8 +8,6 @@ import uuid
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-import ray
-
 from tandem.cluster.deployment_config import DeploymentConfig
 from tandem.cluster.messages import Attempt, Cause, Identity, Overview, Report, State, WorkerStats, WorkerView
 from tandem.cluster.router.dispatch import demand, serving
@@ -18,7 +16,7 @@ from tandem.cluster.router.worker_link import Superseded, WorkerLink
 from tandem.cluster.runtime.deployment import WORKER_PREFIX, differences, find_actors
 from tandem.cluster.runtime.ray_internals import draining_nodes
 from tandem.cluster.tasks import in_thread
-from tandem.cluster.worker.actor import Worker
+from tandem.cluster.worker.launch import Launcher
 
 if TYPE_CHECKING:
     from tandem.cluster.router.actor import Router
@@ -45,13 +43,14 @@ class Supervisor:
         self._backoff = 0.0
         self._next_start = 0.0
         self._first_try = True  # a failure of the first start is not logged: the starting gateway exits with it
-        self._worker_class = ray.remote(Worker)
+        self._launcher = Launcher(config)
 
     async def adopt(self) -> None:
         """Take over the workers that an earlier router left."""
         for name, actor in (await in_thread(find_actors, self._config.generation, WORKER_PREFIX)).items():
             if actor:
                 self._watch(WorkerLink(name, actor, self._config, adopted=True))
+        await in_thread(self._launcher.release_all_but, [link.id for link in self.links])
         self._scaler = Scaler(self._config, len(self.links) or self._config.initial_workers)
         # Every request is about to come back at once, and they should not all go to the first worker that answers.
         deadline = time.monotonic() + ADOPTION_SECONDS
@@ -66,7 +65,9 @@ class Supervisor:
     def overview(self, queued: int = 0) -> Overview:
         """Includes workers that are yet to be started, so that the cause of a failed start is shown."""
         due = WorkerView("", Identity(), State.STARTING, "due", 0, WorkerStats())
-        views = [WorkerView(w.id, w.identity, w.state, w.detail, len(w.attempts), w.stats) for w in self.links]
+        views = [
+            WorkerView(w.id, w.identity, w.state, w.detail, len(w.attempts), w.stats, w.stages) for w in self.links
+        ]
         views += [due] * (self._scaler.target - len(self._active()))
         failure = self.start_failure and f"; the last one failed: {self.start_failure}"
         views = [replace(one, detail=one.detail + failure) if one.state == State.STARTING else one for one in views]
@@ -77,7 +78,7 @@ class Supervisor:
         if not self._config.placement.is_private:
             draining = await in_thread(draining_nodes)
             for link in self._active():
-                if link.identity.node_id in draining:
+                if any(node_id in draining for node_id in link.node_ids):
                     self._drain(link, "its node is draining")
         for link in self._active():
             if link.state == State.REFUSED and time.monotonic() - link.checked_at > REFUSAL_SECONDS:
@@ -152,19 +153,7 @@ class Supervisor:
         while len(self._active()) < self._scaler.target and time.monotonic() >= self._next_start:
             self._first_try &= not self._backoff
             name = WORKER_PREFIX + uuid.uuid4().hex[:8]
-            self._watch(WorkerLink(name, await in_thread(self._start, name), self._config))
-
-    def _start(self, name: str) -> Any:
-        placement = self._config.placement
-        return self._worker_class.options(
-            name=self._config.actor_name(name),
-            lifetime="detached",
-            num_cpus=placement.cpus,
-            num_gpus=placement.gpus,
-            max_concurrency=4,
-            scheduling_strategy="SPREAD",
-            enable_task_events=False,
-        ).remote(name, self._config)
+            self._watch(WorkerLink(name, await in_thread(self._launcher.start, name), self._config))
 
     def _watch(self, link: WorkerLink) -> None:
         self.links.append(link)
@@ -204,5 +193,5 @@ class Supervisor:
     def _remove(self, link: WorkerLink) -> None:
         self.links.remove(link)
         self._tasks.pop(link.id).cancel()
-        in_thread(ray.kill, link.actor)  # fails if it is dead already
+        in_thread(self._launcher.stop, link.id, link.actor)
         self._router.dispatch()

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from ray.exceptions import ActorUnavailableError, RayError
 
 from tandem.cluster.deployment_config import DeploymentConfig
-from tandem.cluster.messages import Identity, Report, State
+from tandem.cluster.messages import Identity, Report, StageView, State
 from tandem.cluster.router.dispatch import WorkerState
 from tandem.cluster.runtime import ray_internals
 from tandem.cluster.tasks import HeartbeatTimer, race
@@ -32,13 +32,19 @@ class WorkerLink(WorkerState):
         self.checked_at = 0.0
         self.faulted = False  # it has reported a fault of its own
         self.identity = Identity()
+        self.stages: tuple[StageView, ...] = ()
         self.registry: dict[str, str] | None = None  # known once its engine is up
         self.weights = ""  # their fingerprint, known from then on too
         wanted = {"GPU": config.placement.gpus, "CPU": config.placement.cpus}
         room = " and ".join(f"{amount:g} {name}" for name, amount in wanted.items() if amount)
-        self.detail = f"waiting for a node with {room} free" if room else "waiting for its process"
+        nodes = "a node" if config.placement.stages == 1 else f"{config.placement.stages} places"
+        self.detail = f"waiting for {nodes} with {room} free" if room else "waiting for its process"
         self._config = config
         self._heartbeat = HeartbeatTimer()
+
+    @property
+    def node_ids(self) -> list[str]:
+        return [self.identity.node_id, *(stage.identity.node_id for stage in self.stages)]
 
     async def run(self, supervisor: "Supervisor") -> str:
         """Run until the worker must be replaced, and return the reason."""
@@ -83,6 +89,7 @@ class WorkerLink(WorkerState):
             self._heartbeat.reset()
             self.has_reported, self.unresponsive = True, False
             self.observe(report.stats)
+            self.stages = report.stages
             if report.registry is not None:
                 self.registry, self.weights = report.registry, report.weights
             supervisor.on_report(self, report)

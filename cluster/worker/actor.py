@@ -2,25 +2,19 @@
 
 import gc
 import logging
-import os
 import pickle
-import socket
-import sys
 import threading
 from collections import deque
 from itertools import count
 
-import ray
-
-import tandem
 from tandem.cluster.deployment_config import DeploymentConfig
 from tandem.cluster.engine_class import load_engine_class
 from tandem.cluster.messages import Commands, Identity, LogLine, OutputBatch, Report
 from tandem.cluster.runtime.deployment import Deployment
-from tandem.cluster.runtime.private_ray import restore_home
 from tandem.cluster.worker.engine_loop import EngineLoop
+from tandem.cluster.worker.process import OUT_OF_MEMORY, ActorProcess, freeze_objects
+from tandem.cluster.worker.stages import RayStages
 from tandem.workers.checkpoint.fingerprint import fingerprint
-from tandem.workers.config import EngineConfig
 from tandem.workers.errors import StartupError
 from tandem.workers.protocol import Engine
 
@@ -41,15 +35,10 @@ class Worker:
     """A threaded actor. `poll` and `send` do nothing for a router that a newer one has replaced, or if repeated."""
 
     def __init__(self, worker_id: str, config: DeploymentConfig) -> None:
-        restore_home()
-        os.environ["OMP_NUM_THREADS"] = str(config.placement.threads)
-        # Outputs leave through several threads of Ray's, and each must first take the GIL from the engine's thread.
-        sys.setswitchinterval(0.0005)
+        self._process = ActorProcess(config)
         self._id = worker_id
         self._config = config
-        self._node_id = ray.get_runtime_context().get_node_id()
         self._deployment = Deployment.of_actor(config.generation)
-        self._raylet_pid = os.getppid()
         self._sessions = count(1)
         self._latest = {"send": (0, 0), "poll": (0, 0)}  # the session and the number of each method's latest call
         self._lock = threading.Lock()
@@ -59,17 +48,17 @@ class Worker:
         self._logs = _LogBuffer()
         logging.getLogger("tandem").addHandler(self._logs)
         logging.getLogger("tandem").setLevel(logging.INFO)
+        self._stages = RayStages(config) if config.placement.stages > 1 else None
         self._loop = EngineLoop(self._start_engine)
+        if self._stages:
+            self._stages.watch(self._loop)
 
     def attach(self) -> tuple[int, Identity]:
         """A new session, which ends the earlier ones with its first call."""
-        node_ip = ray.util.get_node_ip_address()
-        identity = Identity(tandem.__version__, socket.gethostname(), os.getpid(), self._node_id, node_ip)
-        return next(self._sessions), identity
+        return next(self._sessions), self._process.identity()
 
     def has_node(self) -> bool:
-        """A worker outlives its node's raylet by a moment, in which it still answers."""
-        return os.getppid() == self._raylet_pid
+        return self._process.has_node()
 
     def send(self, session: int, number: int, commands: Commands) -> None:
         if self._is_new("send", session, number):
@@ -89,7 +78,8 @@ class Worker:
             registry, self._registry_sent_in = dict(loop.registry), session
         fault = loop.fault or loop.hang(self._config.step_timeout, self._config.heartbeat_timeout)
         fault = fault if self.has_node() else "its node was lost"
-        return Report(batches, fault, loop.stats, registry, self._logs.take(), self._weights)
+        stages = tuple(self._stages.views) if self._stages else ()
+        return Report(batches, fault, loop.stats, registry, self._logs.take(), self._weights, stages)
 
     def _is_new(self, method: str, session: int, number: int) -> bool:
         with self._lock:
@@ -102,28 +92,23 @@ class Worker:
 
     def _start_engine(self) -> Engine:
         placement = self._config.placement
-        chosen = {"device": placement.device, "threads": placement.threads, "memory_share": self._memory_share()}
-        gc.disable()  # what is imported and loaded is never garbage, and walking it takes a second
+        gc.disable()
         engine = load_engine_class(self._config.engine)()
         if hasattr(engine, "agree_on_context"):
             engine.agree_on_context = self._deployment.agree_on_context
+        if self._stages:
+            if not hasattr(engine, "stages"):
+                raise StartupError(
+                    f"pipeline_parallel_size: engine {self._config.engine} cannot be split (got {placement.stages})"
+                )
+            engine.stages = self._stages
         try:
-            engine.setup(EngineConfig.model_validate(self._config.engine_config | chosen))
+            engine.setup(self._process.engine_config())
         except MemoryError:
-            message = "a worker ran out of memory while it loaded: use a smaller model or fewer workers"
-            raise StartupError(message) from None
+            raise StartupError(OUT_OF_MEMORY) from None
         self._weights = fingerprint(self._config.engine_config["model"])
         settings = self._config.engine_config
         precision = [settings[name] for name in ("revision", "quantize", "kv_cache_dtype")]
         self._configured = repr((self._config.engine, self._weights or settings["model"], precision, placement.device))
-        gc.collect()
-        gc.freeze()
-        gc.enable()
+        freeze_objects()
         return engine
-
-    def _memory_share(self) -> float:
-        placement = self._config.placement
-        if placement.memory_share is not None:
-            return placement.memory_share
-        [node] = (node for node in ray.nodes() if node["NodeID"] == self._node_id)
-        return float(placement.cpus / node["Resources"]["CPU"])

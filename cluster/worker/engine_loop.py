@@ -17,6 +17,10 @@ from tandem.workers.protocol import Engine, Failed, Finished, Job, Output, Piece
 log = logging.getLogger(__name__)
 
 
+class WorkerFault(Exception):
+    """The worker must be replaced, and the message says all that there is to say."""
+
+
 class EngineLoop:
     """`start_engine` runs in the loop's own thread, as every other call to the engine does."""
 
@@ -70,6 +74,11 @@ class EngineLoop:
             self._outputs, self._ended, self._has_update = {}, set(), False
             return collected
 
+    def fail(self, fault: str) -> None:
+        """From any thread, whatever the engine is doing."""
+        self.fault = self.fault or fault
+        self._publish([], urgent=True)
+
     def hang(self, step_timeout: float, processor_timeout: float) -> str:
         """What the engine is stuck in, if anything. A processor's call is known by its frame, at no cost to a step."""
         since, now = self._busy_since, time.monotonic()
@@ -91,7 +100,7 @@ class EngineLoop:
             self._publish([], urgent=True)
             while True:
                 self._step(engine)
-        except StartupError as error:
+        except (StartupError, WorkerFault) as error:
             self.fault = str(error)
         except BaseException as error:  # a plugin may even call sys.exit
             log.exception("the engine failed")

@@ -12,6 +12,7 @@ from tandem.workers.errors import InvalidRequest, RequestError, StartupError, Un
 from tandem.workers.models.base import BLOCK_SIZE, Batch, Model, Span
 from tandem.workers.models.cuda.memory import needing_memory, profile_run, spare_bytes
 from tandem.workers.models.machine import POOL_SHARE, free_ram, most_pool_share
+from tandem.workers.models.pipeline.model import SplitModel
 from tandem.workers.scheduling.block_pool import blocks_for
 from tandem.workers.scheduling.scheduler import Scheduler
 from tandem.workers.scheduling.sequence import Sequence
@@ -58,6 +59,10 @@ def provision(
     else:
         name, total, free = "cpu", psutil.virtual_memory().total, free_ram()
     block_bytes = sum(model.block_bytes for model in models)
+    if isinstance(target, SplitModel):  # all stages have the same blocks, so the one with the least room decides
+        free = min(
+            free, int(target.spare_blocks() * block_bytes / (config.memory_share if device.type == "cpu" else 1))
+        )
     states = [model.recurrent_state for model in models if model.recurrent_state]
     slot_bytes = sum(state.slot_bytes for state in states)
     if not config.max_context and not config.kv_cache_tokens:

@@ -23,6 +23,7 @@ from tandem.workers.models.base import Batch, Model
 from tandem.workers.models.eagle.head import EagleHead, StoringRunner
 from tandem.workers.models.eagle.load import load_head, target_part
 from tandem.workers.models.load import load_model
+from tandem.workers.models.pipeline.model import EarlierStages, SplitModel
 from tandem.workers.models.runner import LocalRunner, Runner
 from tandem.workers.models.self_draft import load_self_draft
 from tandem.workers.protocol import EngineStats, Failed, Finished, Job, Output, Piece
@@ -39,6 +40,7 @@ from tandem.workers.speculation.verifier import Verdict, Verifier
 class SpeculativeEngine:
     honours: ClassVar[frozenset[str]] = frozenset(Request.model_fields)
     can_resume: ClassVar[bool] = True
+    stages: EarlierStages | None = None  # of a split model; its worker sets them before `setup`
 
     def step(self) -> list[Output]:
         """Launch as many steps as the target can have in flight, and finish the oldest."""
@@ -111,13 +113,15 @@ class SpeculativeEngine:
     def setup(self, config: EngineConfig) -> None:
         preprocessor = Preprocessor.load(config)
         head = open_head(config.draft_model)
-        target = load_model(config.model, config, part=target_part(head, config))
+        part = target_part(head, config)
+        split = SplitModel(config, self.stages, part.aux_layers) if config.pipeline_parallel_size > 1 else None
+        target = split or load_model(config.model, config, part=part)
         draft: Model | None = None
         if config.draft_model:
             draft = load_head(head, config, target) if head else load_model(config.draft_model, config, draft=True)
         self_draft = load_self_draft(config, target, draft, preprocessor.max_context)
         self.assemble(config, preprocessor, target, draft, self_draft=self_draft)
-        self._arithmetic = describe_arithmetic(config, target)
+        self._arithmetic = split.arithmetic if split else describe_arithmetic(config, target)
 
     def agree_on_context(self, fitting: int) -> int:
         """The context to use, given what fits here. A worker replaces this with its deployment's agreement."""

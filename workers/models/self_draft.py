@@ -11,6 +11,7 @@ from tandem.workers.models.base import BLOCK_SIZE, Batch, Model
 from tandem.workers.models.eagle.head import EagleHead
 from tandem.workers.models.load import ROUNDED_BYTES, load_model, weight_sizes
 from tandem.workers.models.machine import free_ram, most_pool_share
+from tandem.workers.models.pipeline.model import SplitModel
 
 log = logging.getLogger(__name__)
 
@@ -48,7 +49,8 @@ def load_self_draft(config: EngineConfig, target: Model, draft: Model | None, ma
     if isinstance(draft, EagleHead):  # it reads states that the copy does not give
         return None
     parameters, stored_bytes = weight_sizes(config.model, config.revision)
-    size = int(parameters * ROUNDED_BYTES["int4"])
+    size = int(parameters * ROUNDED_BYTES["int4"]) // config.pipeline_parallel_size  # in each stage
+    split = target if isinstance(target, SplitModel) else None
     if obstacle := _obstacle(config, target, 8 * stored_bytes / parameters):
         if asked:
             raise StartupError(f"draft 'self' is not possible: {obstacle}; name a draft model, or 'ngram'")
@@ -57,16 +59,19 @@ def load_self_draft(config: EngineConfig, target: Model, draft: Model | None, ma
         if config.draft_model and weight_sizes(config.draft_model)[0] > SMALL_DRAFT * parameters:
             return None
         block_bytes = target.block_bytes + (draft.block_bytes if draft else 0)
-        cache_bytes = (config.kv_cache_tokens or max_context) // BLOCK_SIZE * block_bytes
-        if cache_bytes > most_pool_share("cpu") * (config.memory_share * free_ram() - SIZE_MARGIN * size):
+        spare_blocks = (config.memory_share * free_ram() - SIZE_MARGIN * size) / block_bytes
+        if split:
+            spare_blocks = min(spare_blocks, split.spare_blocks(SIZE_MARGIN * size))
+        if (config.kv_cache_tokens or max_context) // BLOCK_SIZE > most_pool_share("cpu") * spare_blocks:
             log.info("no self draft: its %.2f GB would leave too little for the KV cache of a full context", size / 1e9)
             return None
     log.info(
-        "self draft: a 4-bit copy of the target takes %.2f GB%s",
+        "self draft: a 4-bit copy of the target takes %.2f GB%s%s",
         size / 1e9,
+        " in each stage" if split else "",
         "" if asked else " (--self-draft off saves it)",
     )
-    return SelfDraft(load_model(config.model, config, self_draft=True), target)
+    return split.load_copy() if split else SelfDraft(load_model(config.model, config, self_draft=True), target)
 
 
 def _obstacle(config: EngineConfig, target: Model, bits: float) -> str | None:

@@ -23,6 +23,10 @@ HEAD, GPU_NODE = {"CPU": 0}, {"CPU": 16, "GPU": 4}
         ({"address": "auto", "workers": 3}, [HEAD, {"CPU": 8}, {"CPU": 8}], {"cpus": 4, "memory_share": None}),
         ({"address": "auto"}, [HEAD, {"CPU": 8}, {"CPU": 8}], {"cpus": 8, "threads": 8}),
         ({"address": "auto"}, [HEAD], {"cpus": 1, "device": "cpu"}),
+        ({"pipeline_parallel_size": 2}, [{"CPU": 8}], {"stages": 2, "threads": 4, "memory_share": 0.5}),
+        ({"pipeline_parallel_size": 4}, [{"CPU": 2}], {"threads": 1, "cpus": 0, "memory_share": 0.25}),
+        ({"pipeline_parallel_size": 2}, [GPU_NODE], {"min_workers": 2, "gpus": 1, "memory_share": 1}),
+        ({"address": "auto", "pipeline_parallel_size": 2}, [HEAD, {"CPU": 8}, {"CPU": 8}], {"cpus": 8}),
     ],
 )
 def test_a_worker_gets_a_gpu_where_there_are_gpus_and_else_a_share_of_the_cores(settings, nodes, wanted):
@@ -30,7 +34,10 @@ def test_a_worker_gets_a_gpu_where_there_are_gpus_and_else_a_share_of_the_cores(
     assert {name: getattr(placement, name) for name in wanted} == wanted
 
 
-@pytest.mark.parametrize(("settings", "node"), [({"workers": 5}, GPU_NODE), ({"device": "cuda"}, {"CPU": 8})])
+@pytest.mark.parametrize(
+    ("settings", "node"),
+    [({"workers": 5}, GPU_NODE), ({"pipeline_parallel_size": 5}, GPU_NODE), ({"device": "cuda"}, {"CPU": 8})],
+)
 def test_a_private_ray_refuses_workers_that_would_wait_for_a_gpu_for_ever(settings, node):
     with pytest.raises(StartupError, match="do not fit this machine's"):
         place(Settings(**settings), [node])

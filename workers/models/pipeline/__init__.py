@@ -1,0 +1,1 @@
+"""Pipeline parallelism: a model whose layers are divided among several processes."""
