@@ -31,6 +31,7 @@ class Usage:
     target_steps: int = 0
     migrations: int = 0
     reasoning_tokens: int = 0
+    resumes: int = 0
 
     @property
     def acceptance(self) -> float | None:
@@ -71,6 +72,7 @@ class Answer:
     worker_id: str = ""
     unenforced: list[str] = field(default_factory=list)  # comes with the usage
     system_fingerprint: str = field(default="", kw_only=True)
+    resume_token: bytes = field(default=b"", kw_only=True, compare=False, repr=False)
 
     @property
     def size(self) -> int:
@@ -123,6 +125,19 @@ def _add_calls(calls: list[ToolCall], deltas: Iterable[ToolCall]) -> None:
             calls.append(delta)
 
 
+@dataclass(slots=True)
+class Received:
+    """What a client has read of a stream. With the request, it is all that any gateway needs to go on."""
+
+    resume_token: bytes = b""
+    token_ids: dict[int, list[int]] = field(default_factory=dict)  # by choice
+
+    def add(self, part: Answer) -> None:
+        self.resume_token = part.resume_token
+        for choice in part.choices:
+            self.token_ids.setdefault(choice.index, []).extend(choice.token_ids)
+
+
 class JobProgress:
     """What has been received of one job: enough to sum its usage, and to go on with it on another worker."""
 
@@ -130,24 +145,27 @@ class JobProgress:
         self.job = job
         self._parsers = parsers
         self.usage = Usage(prompt_tokens=len(job.prompt))
-        self._token_ids: list[list[int]] = [[] for _ in range(job.request.n)]
-        self._text_lengths = [0] * job.request.n
-        self._scored = 0
-        self._open = set(range(job.request.n))
-        self.started = False
+        self.token_ids: list[list[int]] = [[] for _ in range(job.request.n)]
+        self.text_lengths = [0] * job.request.n  # of the engine's text, before it is parsed
+        self.ended = [False] * job.request.n
+        self.scored = 0
+        self.started = self.finished = False
 
-    @property
-    def finished(self) -> bool:
-        return not self._open
+    def restore(self, choices: Sequence[Progress], scored: int, usage: Usage) -> None:
+        """The reverse of `remainder`, for a job that began in another gateway. Its parsers have read the tokens."""
+        self.token_ids = [list(choice.token_ids) for choice in choices]
+        self.text_lengths = [choice.text_length for choice in choices]
+        self.ended = [choice.finished for choice in choices]
+        self.scored, self.usage, self.started = scored, usage, True
 
     def record(self, pieces: Iterable[Piece], worker_id: str = "", fingerprint: str = "") -> Answer:
         """Take in the next pieces, and give them back as one part of the answer."""
         pieces, usage = list(pieces), self.usage
         for piece in pieces:
             self.started = True
-            self._token_ids[piece.index] += piece.token_ids
-            self._text_lengths[piece.index] += len(piece.text)
-            self._scored += len(piece.prompt_logprobs)
+            self.token_ids[piece.index] += piece.token_ids
+            self.text_lengths[piece.index] += len(piece.text)
+            self.scored += len(piece.prompt_logprobs)
             usage.completion_tokens += len(piece.token_ids)
             usage.accepted_tokens += piece.origins.count(Origin.ACCEPTED)
             usage.drafted_tokens += piece.drafted_tokens
@@ -156,7 +174,8 @@ class JobProgress:
             if usage.completion_tokens == len(piece.token_ids):
                 usage.cached_tokens = min(usage.cached_tokens + piece.cached_tokens, usage.prompt_tokens)
             if isinstance(piece, Finished):
-                self._open.discard(piece.index)
+                self.ended[piece.index] = True
+                self.finished = all(self.ended)
         choices = _by_index(map(self._parsed, pieces) if self._parsers else pieces)
         part = Answer(self.job.request.request_id, choices, None, worker_id, system_fingerprint=fingerprint)
         if self.finished:
@@ -180,8 +199,5 @@ class JobProgress:
         """The job, to go on from what has been received."""
         if not self.started:
             return self.job
-        progress = tuple(
-            Progress(tuple(token_ids), length, index not in self._open)
-            for index, (token_ids, length) in enumerate(zip(self._token_ids, self._text_lengths, strict=True))
-        )
-        return replace(self.job, progress=progress, scored=self._scored)
+        progress = tuple(map(Progress, map(tuple, self.token_ids), self.text_lengths, self.ended))
+        return replace(self.job, progress=progress, scored=self.scored)

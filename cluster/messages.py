@@ -37,6 +37,7 @@ class OutputBatch(NamedTuple):
     last: bool
     worker_id: str
     arithmetic: str = ""  # that worker's part of `system_fingerprint`
+    queue_seconds: float | None = None  # that the attempt waited at the router, which sets it in the first batch
 
 
 class Cause(StrEnum):
@@ -105,6 +106,7 @@ class PollResult(NamedTuple):
     items: list[OutputBatch | Returned]
     serving: bool
     logs: list[LogLine]
+    weights: str = ""  # `fingerprint` of the workers' model
 
 
 class State(StrEnum):

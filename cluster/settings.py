@@ -21,6 +21,7 @@ PREFIX = "TANDEM_"
 
 Port = Annotated[int, Field(ge=0, le=65535)]
 _ORIGIN = re.compile(r"[a-z][a-z0-9+.-]*://([a-z0-9._-]+|\[[0-9a-f:.]+\])(:\d{1,5})?")
+_COLLECTOR = re.compile(r"https?://[^\s/@]+(/\S*)?|grpc://[^\s/@]+/?")
 _DEFAULT_PORTS = {"http": ":80", "https": ":443"}
 _ports, _ray = FlagGroup("Ports"), FlagGroup("Ray")
 
@@ -42,6 +43,9 @@ class GatewaySettings(BaseModel):
     drain_timeout: Seconds = _ports(60.0, "Then wait for streams.", metavar="S")
     log_level: Literal["debug", "info", "warning", "error"] = _ports(
         "info", "debug, info, warning or error.", metavar="LEVEL"
+    )
+    otlp_traces_endpoint: str | None = _ports(
+        None, "Send OpenTelemetry traces to this collector. Default: no traces.", metavar="URL"
     )
 
     address: str | None = _ray(
@@ -95,6 +99,13 @@ class Settings(BaseSettings, GatewaySettings, FleetSettings):
             return given
         text = given if isinstance(given, str) else ",".join(map(str, given))
         return tuple(map(_origin, text.replace(",", " ").split())) or None
+
+    @field_validator("otlp_traces_endpoint")
+    @classmethod
+    def _check_collector(cls, url: str | None) -> str | None:
+        if url is not None and not _COLLECTOR.fullmatch(url := url.strip()):
+            raise ValueError("must be like http://HOST:4317 for OTLP/gRPC, or http://HOST:4318/v1/traces for OTLP/HTTP")
+        return url
 
     @field_validator("address")
     @classmethod

@@ -6,7 +6,7 @@ from typing import Any, TypeVar, get_args
 from google.protobuf.message import Message
 from pydantic import BaseModel
 
-from tandem.cluster.answer import REASONS, Answer, Choice, Usage
+from tandem.cluster.answer import REASONS, Answer, Choice, Received, Usage
 from tandem.protos import inference_pb2 as pb
 from tandem.workers import errors, limits
 from tandem.workers.fields import plain_type
@@ -48,6 +48,20 @@ def request_to_proto(request: Request) -> pb.GenerateRequest:
 def request_from_proto(message: pb.GenerateRequest | pb.TokenizeRequest) -> Request:
     """The validated request, or `InvalidRequest`."""
     return Request.parse(_fields(message, Request))
+
+
+def resume_to_proto(request: pb.GenerateRequest, received: Received) -> pb.ResumeRequest:
+    choices = [pb.ReceivedChoice(index=index, token_ids=ids) for index, ids in received.token_ids.items()]
+    return pb.ResumeRequest(request=request, resume_token=received.resume_token, choices=choices)
+
+
+def received_from_proto(message: pb.ResumeRequest) -> Received:
+    if (count := len(message.choices)) > limits.MAX_CHOICES:
+        raise errors.InvalidRequest(f"must have at most {limits.MAX_CHOICES} items (got {count})", "choices")
+    token_ids = {choice.index: choice.token_ids[:] for choice in message.choices}
+    if len(token_ids) < count:
+        raise errors.InvalidRequest("each must have an index of its own, with all of its token ids", "choices")
+    return Received(message.resume_token, token_ids)
 
 
 def _fields(message: Message, model: type[BaseModel]) -> dict[str, Any]:

@@ -46,6 +46,11 @@ class InferenceStub:
                 request_serializer=tandem_dot_protos_dot_inference__pb2.GenerateRequest.SerializeToString,
                 response_deserializer=tandem_dot_protos_dot_inference__pb2.GenerateResponse.FromString,
                 _registered_method=True)
+        self.ResumeStream = channel.unary_stream(
+                '/tandem.v1.Inference/ResumeStream',
+                request_serializer=tandem_dot_protos_dot_inference__pb2.ResumeRequest.SerializeToString,
+                response_deserializer=tandem_dot_protos_dot_inference__pb2.GenerateResponse.FromString,
+                _registered_method=True)
         self.Tokenize = channel.unary_unary(
                 '/tandem.v1.Inference/Tokenize',
                 request_serializer=tandem_dot_protos_dot_inference__pb2.TokenizeRequest.SerializeToString,
@@ -82,6 +87,13 @@ class InferenceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def ResumeStream(self, request, context):
+        """The rest of a stream that was cut off, from any gateway. On other weights: FAILED_PRECONDITION.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Tokenize(self, request, context):
         """Missing associated documentation comment in .proto file."""
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
@@ -111,6 +123,11 @@ def add_InferenceServicer_to_server(servicer, server):
             'GenerateStream': grpc.unary_stream_rpc_method_handler(
                     servicer.GenerateStream,
                     request_deserializer=tandem_dot_protos_dot_inference__pb2.GenerateRequest.FromString,
+                    response_serializer=tandem_dot_protos_dot_inference__pb2.GenerateResponse.SerializeToString,
+            ),
+            'ResumeStream': grpc.unary_stream_rpc_method_handler(
+                    servicer.ResumeStream,
+                    request_deserializer=tandem_dot_protos_dot_inference__pb2.ResumeRequest.FromString,
                     response_serializer=tandem_dot_protos_dot_inference__pb2.GenerateResponse.SerializeToString,
             ),
             'Tokenize': grpc.unary_unary_rpc_method_handler(
@@ -184,6 +201,33 @@ class Inference:
             target,
             '/tandem.v1.Inference/GenerateStream',
             tandem_dot_protos_dot_inference__pb2.GenerateRequest.SerializeToString,
+            tandem_dot_protos_dot_inference__pb2.GenerateResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ResumeStream(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/tandem.v1.Inference/ResumeStream',
+            tandem_dot_protos_dot_inference__pb2.ResumeRequest.SerializeToString,
             tandem_dot_protos_dot_inference__pb2.GenerateResponse.FromString,
             options,
             channel_credentials,

@@ -31,6 +31,7 @@ if TYPE_CHECKING:
         ContextLengthExceeded as ContextLengthExceeded,
         DeadlineExceeded as DeadlineExceeded,
         InvalidRequest as InvalidRequest,
+        ModelChanged as ModelChanged,
         Overloaded as Overloaded,
         ProcessorError as ProcessorError,
         RequestError as RequestError,
@@ -67,8 +68,8 @@ _MODULES = {
     "cluster.client.llm": "LLM",
     "workers.chat_format": "CallSyntax ChatFormat QuotedArguments TaggedArguments",
     "workers.config": "EngineConfig",
-    "workers.errors": "ContextLengthExceeded DeadlineExceeded InvalidRequest Overloaded ProcessorError RequestError "
-    "StartupError TandemError Unauthenticated Unavailable Unimplemented UnknownModel",
+    "workers.errors": "ContextLengthExceeded DeadlineExceeded InvalidRequest ModelChanged Overloaded ProcessorError "
+    "RequestError StartupError TandemError Unauthenticated Unavailable Unimplemented UnknownModel",
     "workers.processors.base": "LogitsProcessor TokenId Tokens",
     "workers.protocol": "Engine EngineStats Failed Finished FinishReason Job Logprob Origin Output Piece Progress",
     "workers.request": "Message Request Tool ToolCall",

@@ -62,6 +62,12 @@ class Unimplemented(RequestError):
     code = "UNIMPLEMENTED"
 
 
+class ModelChanged(RequestError):
+    """A stream cannot be resumed, because other weights have its model's name by now. Send the request anew."""
+
+    code = "FAILED_PRECONDITION"
+
+
 class Overloaded(RequestError):
     """The queue is full. Try again later."""
 

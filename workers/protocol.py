@@ -35,6 +35,7 @@ class Job:
     unenforced: tuple[str, ...] = ()  # what the grammar leaves out of the tools' schemas
     grammar: str = ""  # the request's constraint in llguidance's form, tried under the guard
     scored: int = 0  # when the job is resumed, the `prompt_logprobs` that were received
+    first_id: str = ""  # if a client has resumed it, the id that it had in its first gateway
 
 
 class FinishReason(IntEnum):

@@ -1,4 +1,4 @@
-"""The gRPC port: the five RPCs, standard health, and reflection."""
+"""The gRPC port: the RPCs, standard health, and reflection."""
 
 import asyncio
 import contextlib
@@ -13,7 +13,7 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
 from tandem.cluster import wire
-from tandem.cluster.answer import LARGE_ANSWER, Answer
+from tandem.cluster.answer import LARGE_ANSWER, Answer, Received
 from tandem.cluster.api.bounded_reads import MessageReader
 from tandem.cluster.api.ports import Tls, cannot_listen, join_host
 from tandem.cluster.api.value_counts import check_proto_fields
@@ -28,7 +28,7 @@ from tandem.workers.request import Request
 
 log = logging.getLogger(__name__)
 
-M = TypeVar("M", bound=Message)
+M, T = TypeVar("M", bound=Message), TypeVar("T")
 Context = grpc.aio.ServicerContext
 
 OPTIONS = (
@@ -68,6 +68,7 @@ class GrpcServer:
         methods: dict[str, Any] = {
             "Generate": unary(self._handler(self._generate)),
             "GenerateStream": streaming(self._handler(self._generate_stream)),
+            "ResumeStream": streaming(self._handler(self._resume_stream)),
             "Tokenize": unary(self._handler(self._tokenize)),
             "ListProcessors": unary(self._handler(self._list_processors)),
             "GetStatus": unary(self._handler(self._get_status)),
@@ -130,22 +131,34 @@ class GrpcServer:
         return call
 
     async def _generate(self, data: bytes, context: Context) -> Message:
-        with _closing(await self._open(data), context) as stream:
+        with self._gateway.counting_refusals():
+            request = await _read(pb.GenerateRequest, data, _request)
+        with _closing(await self._gateway.open(request, headers=_headers(context)), context) as stream:
             return await _as_proto(await read_whole(stream, stream))
 
     async def _generate_stream(self, data: bytes, context: Context) -> None:
-        with _closing(await self._open(data), context) as stream:
+        with self._gateway.counting_refusals():
+            request = await _read(pb.GenerateRequest, data, _request)
+        await self._stream(request, None, write_seconds(len(data)), context)
+
+    async def _resume_stream(self, data: bytes, context: Context) -> None:
+        with self._gateway.counting_refusals():
+            request, received = await _read(pb.ResumeRequest, data, _resumed_request)
+        await self._stream(request, received, write_seconds(len(data)), context)
+
+    async def _stream(
+        self, request: Request, received: Received | None, seconds: float | None, context: Context
+    ) -> None:
+        """`seconds` is how long one write may take."""
+        stream = await self._gateway.open(request, headers=_headers(context), resumable=True, received=received)
+        with _closing(stream, context):
             async for part in stream:
                 writing = context.write((await _as_proto(part)).SerializeToString())
-                await (asyncio.wait_for(writing, seconds) if (seconds := write_seconds(len(data))) else writing)
-
-    async def _open(self, data: bytes) -> Stream:
-        with self._gateway.counting_refusals():
-            request = await _read(pb.GenerateRequest, data)
-        return await self._gateway.open(request)
+                await (asyncio.wait_for(writing, seconds) if seconds else writing)
 
     async def _tokenize(self, data: bytes, context: Context) -> Message:
-        ids, response = await self._gateway.tokenize(await _read(pb.TokenizeRequest, data)), pb.TokenizeResponse()
+        ids = await self._gateway.tokenize(await _read(pb.TokenizeRequest, data, _request))
+        response = pb.TokenizeResponse()
         for start in range(0, len(ids), IDS_PER_TURN):
             response.token_ids.extend(ids[start : start + IDS_PER_TURN])
             await asyncio.sleep(0)
@@ -174,16 +187,17 @@ def _closing(stream: Stream, context: Context) -> Iterator[Stream]:
         stream.close("DEADLINE_EXCEEDED" if left is not None and left < 0.1 else "CANCELLED")
 
 
-async def _read(kind: type[pb.GenerateRequest | pb.TokenizeRequest], data: bytes) -> Request:
+def _headers(context: Context) -> dict[str, Any]:
+    return dict(context.invocation_metadata() or ())
+
+
+async def _read(kind: type[M], data: bytes, convert: Callable[[M], T]) -> T:
     """Large messages are parsed off the event loop, and one at a time."""
 
-    def parse() -> Request:
+    def parse() -> T:
         if len(data) > limits.MAX_BODY_VALUES:
             check_proto_fields(data, kind)
-        message: Any = _parse(kind, data)
-        if kind is pb.TokenizeRequest and message.HasField("prompt") == bool(message.messages):
-            raise InvalidRequest(f"set exactly one of prompt, messages (got {'both' if message.messages else 'none'})")
-        return wire.request_from_proto(message)
+        return convert(_decode(kind, data))
 
     if len(data) <= SMALL_BODY_BYTES:
         return parse()
@@ -197,15 +211,24 @@ def _decode(kind: type[M], data: bytes) -> M:
         raise InvalidRequest(f"the message is not a valid {kind.__name__}; its strings must be UTF-8") from None
 
 
-def _parse(kind: type[M], data: bytes) -> M:
-    message = _decode(kind, data)
-    asked: Any = message
-    turns = asked.messages[: limits.MAX_MESSAGES]
+def _request(message: pb.GenerateRequest | pb.TokenizeRequest) -> Request:
+    turns = message.messages[: limits.MAX_MESSAGES]
     calls = (call for turn in turns for call in turn.tool_calls[: limits.MAX_TOOLS])
     processors = getattr(message, "processors", ())[: limits.MAX_PROCESSORS]
-    for part in (message, *processors, *asked.tools[: limits.MAX_TOOLS], *turns, *calls):
+    _refuse_unknown_fields(message, *processors, *message.tools[: limits.MAX_TOOLS], *turns, *calls)
+    if isinstance(message, pb.TokenizeRequest) and message.HasField("prompt") == bool(message.messages):
+        raise InvalidRequest(f"set exactly one of prompt, messages (got {'both' if message.messages else 'none'})")
+    return wire.request_from_proto(message)
+
+
+def _resumed_request(message: pb.ResumeRequest) -> tuple[Request, Received]:
+    _refuse_unknown_fields(message, *message.choices[: limits.MAX_CHOICES])
+    return _request(message.request), wire.received_from_proto(message)
+
+
+def _refuse_unknown_fields(*parts: Message) -> None:
+    for part in parts:
         if len(unknown := UnknownFieldSet(part)):
             raise Unimplemented(
                 f"field {unknown[0].field_number} of {part.DESCRIPTOR.name} is not known to this server's release"
             )
-    return message

@@ -26,7 +26,9 @@ def _server(text: str, *names: str, **more: Any) -> Any:
 
 
 def connect(
-    server: Annotated[str, _server("Its gRPC host and port.", "--server", envvar="TANDEM_SERVER")] = "127.0.0.1:50051",
+    server: Annotated[
+        str, _server("Its gRPC host and port, or several with commas between them.", "--server", envvar="TANDEM_SERVER")
+    ] = "127.0.0.1:50051",
     api_key: Annotated[str | None, _server("Its API key.", envvar="TANDEM_API_KEY")] = None,
     timeout: Annotated[float | None, _server("Seconds that one request may take.", min=0.001, max=1e8)] = None,
     tls: Annotated[bool, _server("Connect with TLS.", "--tls")] = False,

@@ -6,13 +6,15 @@ import hashlib
 import hmac
 import logging
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 from tandem.cluster.gateway.body_budget import BodyBudget
+from tandem.cluster.gateway.metrics import Generation
 from tandem.cluster.gateway.served_model import ServedModel, Shared
 from tandem.cluster.gateway.status import overview_of, status_of
 from tandem.cluster.gateway.stream import Stream
-from tandem.cluster.messages import Overview
 from tandem.cluster.settings import Settings
+from tandem.cluster.tasks import in_thread
 from tandem.protos import inference_pb2 as pb
 from tandem.workers.errors import Overloaded, RequestError, Unauthenticated, Unavailable, UnknownModel
 from tandem.workers.request import Request
@@ -30,7 +32,12 @@ class Gateway:
         self.retiring: list[ServedModel] = []  # those that were replaced or removed, until their last request ends
         self.changed = asyncio.Event()  # set when `ready`, `can_answer` or `models` may have changed
         self.bodies = BodyBudget()
-        self.shared = Shared()
+        tracer = None
+        if settings.otlp_traces_endpoint:
+            from tandem.cluster.gateway.tracing import Tracer, exporter_for  # a gateway without traces loads no SDK
+
+            tracer = Tracer(exporter_for(settings.otlp_traces_endpoint))
+        self.shared = Shared(tracer=tracer)
         key = settings.read_api_key()
         self._key_digest = key and hashlib.sha256(key.encode()).digest()
         self._draining = False
@@ -80,11 +87,11 @@ class Gateway:
                 self.shared.metrics.requests[Unauthenticated.code] += 1
                 raise Unauthenticated("the API key is missing or wrong: send it as 'authorization: Bearer KEY'")
 
-    async def open(self, request: Request) -> Stream:
-        """Returns once the request is queued or running. The caller must close the stream."""
+    async def open(self, request: Request, **how: Any) -> Stream:
+        """`ServedModel.open` of the model that the request names."""
         with self.counting_refusals(request.request_id):
             model = self._admit(request)
-        return await model.open(request)
+        return await model.open(request, **how)
 
     async def tokenize(self, request: Request) -> tuple[int, ...]:
         return await self._admit(request).tokenize(request)
@@ -99,18 +106,23 @@ class Gateway:
 
     async def metrics(self) -> bytes:
         models = self._held()
-        found = list(filter(None, await asyncio.gather(*(overview_of(model, 2) for model in models))))
-        overview = Overview(
-            queued=sum(each.queued for each in found),
-            workers=[worker for each in found for worker in each.workers],
-            workers_lost=sum(each.workers_lost for each in found),
-        )
-        return self.shared.metrics.render(
-            ready=self.ready,
-            streams=sum(len(model.streams) for model in models),
-            routers_lost=sum(model.link.routers_lost for model in models),
-            overview=overview if found else None,
-        )
+        overviews = await asyncio.gather(*(overview_of(model, 2) for model in models))
+        generations = [
+            Generation(
+                model.link,
+                model.name,
+                self.can_answer(model.name),
+                len(model.streams),
+                model.link.routers_lost,
+                overview,
+            )
+            for model, overview in zip(models, overviews, strict=True)
+        ]
+        return self.shared.metrics.render(ready=self.ready, generations=generations)
+
+    async def send_last_traces(self, seconds: float) -> None:
+        if self.shared.tracer:
+            await asyncio.wait([in_thread(self.shared.tracer.close)], timeout=seconds)
 
     def count_refusal(self, error: RequestError, request_id: str = "") -> None:
         self.shared.count_refusal(error, request_id)

@@ -1,14 +1,18 @@
-"""What `/metrics` shows. No label ever holds a client's text."""
+"""What `/metrics` shows. No label ever holds a client's text.
+
+A series named `tandem_model_*` has the label `model`. The others cover all models together.
+"""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 from prometheus_client import CollectorRegistry, Histogram, ProcessCollector, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from tandem.cluster.answer import Usage
-from tandem.cluster.messages import Cause, Overview, State
+from tandem.cluster.messages import Cause, Overview, State, WorkerView
 from tandem.workers.errors import RequestError
 from tandem.workers.limits import MAX_DRAFT_TOKENS
 from tandem.workers.protocol import Origin, Piece
@@ -17,6 +21,12 @@ from tandem.workers.protocol import Origin, Piece
 CODES = ("OK", "CANCELLED", RequestError.code, *(kind.code for kind in RequestError.__subclasses__()))
 _FIRST_TOKEN = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 20, 40, 80, 160)
 _PER_TOKEN = (0.001, 0.0025, 0.005, 0.01, 0.02, 0.04, 0.06, 0.08, 0.1, 0.15, 0.25, 0.5, 1, 2.5, 5)
+_TOKEN_SERIES = {  # by field of `Usage`
+    "prompt_tokens": "Prompt tokens of the requests that got an answer.",
+    "cached_tokens": "Prompt tokens that came from the prefix cache.",
+    "completion_tokens": "Tokens generated.",
+    "drafted_tokens": "Tokens proposed.",
+}
 _WORKER_SERIES = (
     (GaugeMetricFamily, "kv_blocks_used", "used_blocks", "KV blocks that live requests hold."),
     (GaugeMetricFamily, "kv_blocks", "total_blocks", "KV blocks in the pool."),
@@ -24,74 +34,140 @@ _WORKER_SERIES = (
     (CounterMetricFamily, "fork_failures", "fork_failures", "Times that the draft went on without a processor."),
     (CounterMetricFamily, "preemptions", "preemptions", "Times that a choice gave up its KV blocks."),
 )
+_BY_MODEL = {
+    "queue_time": ("From a request's submission to the router until a worker has room.", (0.001, *_FIRST_TOKEN)),
+    "time_to_first_token": ("From a request's arrival to its first piece.", _FIRST_TOKEN),
+    "inter_token_latency": ("From each piece of a stream to its next.", (*_PER_TOKEN, 10, 20, 40)),
+    "time_per_output_token": ("Per finished request: the time after its first piece, per token.", _PER_TOKEN),
+}
+_ACCEPTED, _BONUS = Origin.ACCEPTED, Origin.BONUS
+
+
+class Generation(NamedTuple):
+    """One generation of a model, at a scrape. A model has two while it is being replaced."""
+
+    key: Hashable
+    name: str
+    ready: bool
+    streams: int
+    routers_lost: int
+    overview: Overview | None  # None while its router is being replaced
+
+
+class ModelMetrics:
+    """Those of one name, whichever generation serves it. Counts are plain integers: some change with every token."""
+
+    def __init__(self, name: str, histograms: Mapping[str, Histogram]) -> None:
+        self.requests = Counter(dict.fromkeys(CODES, 0))
+        self.usage = Usage()
+        self.verified: Counter[int] = Counter()  # by position
+        self.accepted: Counter[int] = Counter()
+        self.queue_time = histograms["queue_time"].labels(name)
+        self.time_to_first_token = histograms["time_to_first_token"].labels(name)
+        self.inter_token_latency = histograms["inter_token_latency"].labels(name)
+        self.time_per_token = histograms["time_per_output_token"].labels(name)
+
+    def count_pieces(self, pieces: Iterable[Piece]) -> None:
+        for piece in pieces:
+            self.usage.completion_tokens += len(piece.token_ids)
+            self.usage.drafted_tokens += piece.drafted_tokens
+            position = 0
+            for origin in piece.origins:
+                if origin != _BONUS:
+                    self.verified[position] += 1
+                    self.accepted[position] += origin == _ACCEPTED
+                position = min(position + 1, MAX_DRAFT_TOKENS - 1) if origin == _ACCEPTED else 0
+
+
+class _Total:
+    """The sum of counts that each generation keeps. It never falls, though generations end and routers restart."""
+
+    def __init__(self) -> None:
+        self._total = 0
+        self._last: dict[Hashable, int] = {}
+
+    def update(self, counts: Mapping[Hashable, int | None]) -> int:
+        last = {key: self._last.get(key, 0) for key in counts}
+        self._last = {key: last[key] if count is None else count for key, count in counts.items()}
+        self._total += sum(count - last[key] * (count >= last[key]) for key, count in self._last.items())
+        return self._total
 
 
 class Metrics(Collector):
-    """Counts are plain integers, since some of them change with every token."""
-
     def __init__(self) -> None:
         self._registry = CollectorRegistry(auto_describe=False)
-        self.requests = Counter(dict.fromkeys(CODES, 0))
+        self.requests = Counter(dict.fromkeys(CODES, 0))  # with those that were refused before their model was known
         self.migrations = Counter(dict.fromkeys((Cause.WORKER_LOST, Cause.HANDOVER), 0))
         self.parked = 0
-        self._usage = Usage()
-        self._verified: Counter[int] = Counter()
-        self._accepted: Counter[int] = Counter()
+        self._models: dict[str, ModelMetrics] = {}
+        self._routers_lost, self._workers_lost = _Total(), _Total()
         self._state: list[Metric] = []
-        self.time_to_first_token = Histogram(
-            "tandem_time_to_first_token_seconds",
-            "From a request's arrival to its first piece.",
-            buckets=_FIRST_TOKEN,
-            registry=self._registry,
-        )
-        self.time_per_token = Histogram(
-            "tandem_time_per_output_token_seconds",
-            "Per finished request: the time after its first piece, per token of a choice.",
-            buckets=_PER_TOKEN,
-            registry=self._registry,
+        self._by_model = {
+            name: Histogram(f"tandem_model_{name}_seconds", text, ["model"], buckets=buckets, registry=self._registry)
+            for name, (text, buckets) in _BY_MODEL.items()
+        }
+        self.time_to_first_token, self.time_per_token = (
+            Histogram(f"tandem_{name}_seconds", _BY_MODEL[name][0], buckets=_BY_MODEL[name][1], registry=self._registry)
+            for name in ("time_to_first_token", "time_per_output_token")
         )
         self._registry.register(self)
         ProcessCollector(registry=self._registry)
 
-    def count_pieces(self, pieces: Iterable[Piece]) -> None:
-        for piece in pieces:
-            self._usage.completion_tokens += len(piece.token_ids)
-            self._usage.drafted_tokens += piece.drafted_tokens
-            position = 0
-            for origin in piece.origins:
-                if origin != Origin.BONUS:
-                    self._verified[position] += 1
-                    self._accepted[position] += origin == Origin.ACCEPTED
-                position = min(position + 1, MAX_DRAFT_TOKENS - 1) if origin == Origin.ACCEPTED else 0
+    def of(self, model: str) -> ModelMetrics:
+        """`model` must be a served name, and never one that only a client gave."""
+        if model not in self._models:
+            self._models[model] = ModelMetrics(model, self._by_model)
+        return self._models[model]
 
-    def count_prompt(self, usage: Usage) -> None:
-        self._usage.prompt_tokens += usage.prompt_tokens
-        self._usage.cached_tokens += usage.cached_tokens
+    def count_end(self, code: str, model: str | None = None) -> None:
+        self.requests[code] += 1
+        if model is not None:
+            self.of(model).requests[code] += 1
 
-    def render(self, *, ready: bool, streams: int, routers_lost: int, overview: Overview | None) -> bytes:
-        """Without an overview, as while the router is being replaced, the deployment's series are left out."""
+    def render(self, *, ready: bool, generations: Sequence[Generation]) -> bytes:
+        """Without an overview, the series that come from a router are left out."""
+        routers_lost = self._routers_lost.update({each.key: each.routers_lost for each in generations})
+        workers_lost = self._workers_lost.update(
+            {each.key: each.overview.workers_lost if each.overview else None for each in generations}
+        )
+        streams = sum(each.streams for each in generations)
+        overviews = [each.overview for each in generations if each.overview]
         self._state = [
             GaugeMetricFamily("tandem_ready", "Whether this gateway can answer.", int(ready)),
             GaugeMetricFamily("tandem_open_streams", "Requests that this gateway holds.", streams),
-            CounterMetricFamily("tandem_routers_lost", "Times that this gateway lost its router.", routers_lost),
-            *(_deployment(overview) if overview else ()),
+            CounterMetricFamily("tandem_routers_lost", "Times that this gateway lost a router.", routers_lost),
+            *(_deployment(overviews, workers_lost) if overviews else ()),
+            *_model_gauges(generations),
         ]
         return generate_latest(self._registry)
 
     def collect(self) -> Iterator[Metric]:
-        usage = self._usage
-        for name, text, value in (
-            ("prompt_tokens", "Prompt tokens of the requests that got an answer.", usage.prompt_tokens),
-            ("cached_tokens", "Those of them that came from the prefix cache.", usage.cached_tokens),
-            ("completion_tokens", "Tokens generated.", usage.completion_tokens),
-            ("drafted_tokens", "Tokens proposed.", usage.drafted_tokens),
-            ("parked_streams", "Times that a request left its worker because its client lagged.", self.parked),
-        ):
-            yield CounterMetricFamily(f"tandem_{name}", text, value)
-        yield _by("code", "requests", "Requests that have ended, by gRPC status.", self.requests)
+        models = self._models
+        for field, text in _TOKEN_SERIES.items():
+            counts = {name: getattr(model.usage, field) for name, model in models.items()}
+            yield CounterMetricFamily(f"tandem_{field}", text, sum(counts.values()))
+            yield _by("model", f"model_{field}", text, counts)
+        accepted = {name: model.accepted.total() for name, model in models.items()}
+        yield _by("model", "model_accepted_tokens", "Proposals that the target accepted.", accepted)
+        resumes = {name: model.usage.resumes for name, model in models.items()}
+        yield _by("model", "model_resumed_streams", "Streams that clients resumed in this gateway.", resumes)
+        parked = "Times that a request left its worker because its client lagged."
+        yield CounterMetricFamily("tandem_parked_streams", parked, self.parked)
+        ended = "Requests that have ended, by gRPC status."
+        yield _by("code", "requests", ended, self.requests)
+        requests = CounterMetricFamily("tandem_model_requests", ended, labels=["model", "code"])
+        for name, model in models.items():
+            for code, count in model.requests.items():
+                requests.add_metric([name, code], count)
+        yield requests
         yield _by("cause", "migrations", "Times that a request moved to another worker.", self.migrations)
-        yield _by("position", "proposals_verified", "Proposals that verification reached.", self._verified)
-        yield _by("position", "proposals_accepted", "Proposals that the target accepted.", self._accepted)
+        verified_at: Counter[int] = Counter()
+        accepted_at: Counter[int] = Counter()
+        for model in models.values():
+            verified_at.update(model.verified)
+            accepted_at.update(model.accepted)
+        yield _by("position", "proposals_verified", "Proposals that verification reached.", verified_at)
+        yield _by("position", "proposals_accepted", "Proposals that the target accepted.", accepted_at)
         yield from self._state
 
 
@@ -102,14 +178,16 @@ def _by(label: str, name: str, text: str, counts: Mapping) -> Metric:
     return family
 
 
-def _deployment(overview: Overview) -> Iterator[Metric]:
-    yield GaugeMetricFamily("tandem_queued_requests", "Requests that wait for a worker.", overview.queued)
-    yield CounterMetricFamily("tandem_workers_lost", "Workers that died or hung.", overview.workers_lost)
+def _deployment(overviews: Sequence[Overview], workers_lost: int) -> Iterator[Metric]:
+    queued = sum(overview.queued for overview in overviews)
+    yield GaugeMetricFamily("tandem_queued_requests", "Requests that wait for a worker.", queued)
+    yield CounterMetricFamily("tandem_workers_lost", "Workers that died or hung.", workers_lost)
+    workers = _workers(overviews)
     states = GaugeMetricFamily("tandem_workers", "Workers, by state.", labels=["state"])
     for state in State:
-        states.add_metric([state.value], sum(worker.state == state for worker in overview.workers))
+        states.add_metric([state.value], sum(worker.state == state for worker in workers))
     yield states
-    workers = [worker for worker in overview.workers if worker.state != State.STARTING]
+    workers = [worker for worker in workers if worker.state != State.STARTING]
     info = GaugeMetricFamily("tandem_worker_info", "Where a worker runs.", labels=["worker", "host", "device"])
     running = GaugeMetricFamily("tandem_worker_requests", "Requests on a worker.", labels=["worker"])
     for worker in workers:
@@ -121,3 +199,33 @@ def _deployment(overview: Overview) -> Iterator[Metric]:
         for worker in workers:
             family.add_metric([worker.id], getattr(worker.stats, field))
         yield family
+
+
+def _model_gauges(generations: Sequence[Generation]) -> Sequence[Metric]:
+    def gauge(name: str, text: str, *labels: str) -> GaugeMetricFamily:
+        return GaugeMetricFamily(f"tandem_model_{name}", text, labels=["model", *labels])
+
+    ready, queued, running, used, blocks, states = families = (
+        gauge("ready", "Whether this gateway can answer for the model."),
+        gauge("queued_requests", "Requests that wait for a worker."),
+        gauge("running_requests", "Requests on a worker."),
+        gauge("kv_blocks_used", "KV blocks that live requests hold."),
+        gauge("kv_blocks", "KV blocks of all the model's workers."),
+        gauge("workers", "Workers, by state.", "state"),
+    )
+    for name in dict.fromkeys(each.name for each in generations):
+        own = [each for each in generations if each.name == name]
+        ready.add_metric([name], any(each.ready for each in own))
+        if overviews := [each.overview for each in own if each.overview]:
+            workers = _workers(overviews)
+            queued.add_metric([name], sum(overview.queued for overview in overviews))
+            running.add_metric([name], sum(worker.requests for worker in workers))
+            used.add_metric([name], sum(worker.stats.used_blocks for worker in workers))
+            blocks.add_metric([name], sum(worker.stats.total_blocks for worker in workers))
+            for state in State:
+                states.add_metric([name, state.value], sum(worker.state == state for worker in workers))
+    return families
+
+
+def _workers(overviews: Sequence[Overview]) -> list[WorkerView]:
+    return [worker for overview in overviews for worker in overview.workers]

@@ -47,6 +47,7 @@ class RouterLink:
         self.serving = False
         self.on_change: Callable[[], None] = lambda: None  # called when `serving` has changed
         self.routers_lost = 0
+        self.weights = ""  # `fingerprint` of the model; a gateway without its files learns it from the router
         self._deployment = deployment
         self._expected: asyncio.Future[tuple[dict[str, str], str]] = asyncio.get_running_loop().create_future()
         self._election = RouterElection(config)
@@ -66,6 +67,7 @@ class RouterLink:
 
     def expect(self, registry: dict[str, str], weights: str) -> None:
         """Name the processors and the weights that workers must have. No worker is ready before this."""
+        self.weights = weights or self.weights
         self._expected.set_result((registry, weights))
 
     def reconfigure(self, config: DeploymentConfig) -> None:
@@ -204,6 +206,7 @@ class RouterLink:
             self._heartbeat.reset()
             for level, text in result.logs:
                 log.log(level, "%s%s", self._label, text)
+            self.weights = result.weights or self.weights
             self._set_serving(result.serving)
             # Grouped, so that when this gateway falls behind, a stream's output batches become one message.
             by_attempt: dict[str, list[OutputBatch | Returned]] = {}

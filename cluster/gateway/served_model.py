@@ -8,49 +8,55 @@ import contextvars
 import logging
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass, field
+from datetime import datetime
 from functools import lru_cache, partial
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
+from tandem.cluster.answer import JobProgress, Received
 from tandem.cluster.engine_class import EngineCapabilities
 from tandem.cluster.gateway.metrics import Metrics
+from tandem.cluster.gateway.resume import History, TokenWriter, digest
 from tandem.cluster.gateway.stream import Stream
 from tandem.cluster.model_settings import ModelSettings
 from tandem.cluster.system_fingerprint import system_fingerprint
 from tandem.cluster.tasks import PacedThread
 from tandem.protos import inference_pb2 as pb
-from tandem.workers.errors import Overloaded, RequestError, quote
+from tandem.workers.errors import ModelChanged, Overloaded, RequestError, Unavailable, Unimplemented, quote
 from tandem.workers.processors.grammar import guard
 from tandem.workers.protocol import Job
 from tandem.workers.request import Request
 
 if TYPE_CHECKING:
     from tandem.cluster.gateway.router_link import RouterLink
+    from tandem.cluster.gateway.tracing import Tracer
     from tandem.workers.frontend.preprocessor import Preprocessor
 
 log = logging.getLogger(__name__)
 
-T = TypeVar("T")
+T, Given = TypeVar("T"), TypeVar("Given")
 
 # A request with more text than this gets separate threads, so it delays no plain one.
 LIGHT_CHARS = 8192
 LONG_CHARS = 2**18  # and one with more than this, which takes seconds, delays only others like it
 ITEM_CHARS = 16  # what a chat template adds for a message or a call, at the least
+LONG_HISTORY = 8192  # tokens of a resumed stream, past which they are read on the thread for long requests
 
 
 @dataclass(frozen=True, slots=True)
 class Shared:
-    """What all models of a gateway use together: its metrics, and what bounds its memory."""
+    """What all models of a gateway use together: its metrics and traces, and what bounds its memory."""
 
     metrics: Metrics = field(default_factory=Metrics)
     parked: dict[Stream, None] = field(default_factory=dict)  # oldest first
     long_executor: PacedThread = field(default_factory=partial(PacedThread, "long-preprocessor"))
+    tracer: Tracer | None = None
 
-    def count_refusal(self, error: RequestError, request_id: str = "") -> None:
+    def count_refusal(self, error: RequestError, request_id: str = "", model: str | None = None) -> None:
         """The message is not logged: it may quote the client's text."""
-        self.metrics.requests[error.code] += 1
+        self.metrics.count_end(error.code, model)
         log.info("request %s refused: %s", _loggable(request_id), error.code)
 
 
@@ -73,6 +79,8 @@ class ServedModel:
         self.arriving = 0  # requests that an API has received and the router has not yet admitted
         self._shared = shared
         self._fingerprint = lru_cache(64)(lambda arithmetic: system_fingerprint(preprocessor.chat, arithmetic))
+        self._digest_for = lru_cache(2)(self._make_digest)
+        shared.metrics.of(name)
         self._light_executor = ThreadPoolExecutor(2, "preprocessor")
         self._heavy_executor = ThreadPoolExecutor(2, "heavy-preprocessor")
         self._guard_executor = ThreadPoolExecutor(2 * guard.MAX_CHILDREN, "constraint-preprocessor")
@@ -98,35 +106,44 @@ class ServedModel:
         finally:
             self.arriving -= 1
 
-    async def open(self, request: Request, *, has_arrived: bool = False) -> Stream:
+    async def open(
+        self,
+        request: Request,
+        *,
+        has_arrived: bool = False,
+        headers: Mapping[str, Any] = {},
+        resumable: bool = False,
+        received: Received | None = None,
+    ) -> Stream:
         """Returns once the request is queued or running. The caller must close the stream.
 
-        `has_arrived` says that the caller holds an `arrival` for it already.
+        `has_arrived` says that the caller holds an `arrival` for it already. `headers` may name a trace. If it is
+        `resumable`, its parts have resume tokens, and with `received` it goes on after those of an earlier stream.
         """
-        arrived = time.monotonic()
-        preprocessor, capabilities = self.preprocessor, self.capabilities
+        arrived, can_resume = time.monotonic(), self.capabilities.can_resume
         with contextlib.ExitStack() as arrival:
             try:
-                capabilities.check(request)
+                self.capabilities.check(request)
                 if not has_arrived:
                     arrival.enter_context(self.arrival())
-                prepare = partial(
-                    preprocessor.prepare, constrains_after_thought="thinking_budget" in capabilities.honours
-                )
-                job = await self._prepare(prepare, request)
+                progress, rendered_at = await (self._resume(request, received) if received else self._begin(request))
             except RequestError as error:
-                self._shared.count_refusal(error, request.request_id)
+                self._shared.count_refusal(error, request.request_id, self.name)
+                if self._shared.tracer:
+                    self._shared.tracer.refused(self.name, request, headers, arrived, error.code)
                 raise
             stream = Stream(
-                job,
+                progress.job,
                 self.link,
                 self._shared.metrics,
-                self._closed,
-                can_resume=capabilities.can_resume,
+                partial(self._closed, headers),
+                can_resume=can_resume,
                 arrived=arrived,
                 parked=self._shared.parked,
-                parsers=preprocessor.parsers(job),
+                model=self.name,
+                progress=progress,
                 fingerprint=self._fingerprint,
+                resume_token=TokenWriter(self._digest, rendered_at) if resumable and can_resume else None,
             )
             self.streams[stream] = None
             try:
@@ -150,8 +167,41 @@ class ServedModel:
         for executor in (self._light_executor, self._heavy_executor, self._guard_executor):
             executor.shutdown(wait=False)
 
-    async def _prepare(self, prepare: Callable[[Request], Job], request: Request) -> Job:
+    async def _begin(self, request: Request) -> tuple[JobProgress, datetime]:
+        """With the time that the chat template saw."""
+        job = await self._prepare(request, now := datetime.now())
+        return JobProgress(job, self.preprocessor.parsers(job)), now
+
+    async def _resume(self, request: Request, received: Received) -> tuple[JobProgress, datetime]:
+        if not self.capabilities.can_resume:
+            raise Unimplemented(f"this server's engine, {self.capabilities.name}, cannot resume a stream")
+        history = History.read(received, request)
+        if history.model_digest != self._digest():
+            if not (self.link.weights or self.link.serving):  # it has no files of its own to tell the weights by
+                raise Unavailable("the model has no ready worker yet: try again")
+            changed = "has other weights or settings than those that this stream began with"
+            raise ModelChanged(f"{self.name!r} {changed}: send the request anew", "model")
+        request = request.model_copy(update={"request_id": request.request_id or history.first_id})
+        job = await self._prepare(request, history.rendered_at)
+        is_long = history.usage.completion_tokens > LONG_HISTORY
+        executor = self._shared.long_executor if is_long else self._heavy_executor
+        return await _run(executor, partial(history.restore, self.preprocessor), job), history.rendered_at
+
+    def _digest(self) -> bytes:
+        return self._digest_for(self.link.weights)
+
+    def _make_digest(self, weights: str) -> bytes:
+        """Of what decides an answer and is the same on all workers. The draft and the sizes decide none."""
+        config = self.link.config
+        source = weights or config.engine_config["model"]
+        precision = [config.engine_config[name] for name in ("revision", "quantize", "kv_cache_dtype")]
+        facts = config.engine, source, precision, self.preprocessor.registry.fingerprints()
+        return digest(system_fingerprint(self.preprocessor.chat, repr(facts)).encode())
+
+    async def _prepare(self, request: Request, now: datetime) -> Job:
         """A constraint may wait seconds for the guard, so it does that on threads that no plain request needs."""
+        after_thought = "thinking_budget" in self.capabilities.honours
+        prepare = partial(self.preprocessor.prepare, constrains_after_thought=after_thought, now=now)
         chains, executor = self.preprocessor.chains, self._executor_for(request)
         if request.tools or chains.is_constrained(request):
             if _size(request) <= (LONG_CHARS if request.tools else LIGHT_CHARS):
@@ -166,15 +216,11 @@ class ServedModel:
         heavy = size > LIGHT_CHARS or request.processors or request.bad_words or request.tools
         return self._heavy_executor if heavy else self._light_executor
 
-    def _closed(self, stream: Stream) -> None:
+    def _closed(self, headers: Mapping[str, Any], stream: Stream) -> None:
         del self.streams[stream]
-        usage, metrics = stream.progress.usage, self._shared.metrics
-        metrics.requests[stream.code] += 1
-        if stream.progress.started:
-            metrics.count_prompt(usage)
-        later_tokens = usage.completion_tokens / stream.job.request.n - 1
-        if stream.code == "OK" and later_tokens > 0 and stream.last_token_at > stream.first_token_at:
-            metrics.time_per_token.observe((stream.last_token_at - stream.first_token_at) / later_tokens)
+        usage = stream.progress.usage
+        if self._shared.tracer:
+            self._shared.tracer.closed(self.name, stream, headers)
         log.log(
             logging.WARNING if stream.code == "INTERNAL" else logging.INFO,
             "request %s %s in %.3f s: %d prompt tokens (%d cached), %d generated (%d accepted), %d migration(s)",
@@ -195,12 +241,12 @@ def _size(request: Request) -> int:
     return size
 
 
-async def _run(executor: ThreadPoolExecutor, work: Callable[[Request], T], request: Request) -> T:
+async def _run(executor: ThreadPoolExecutor, work: Callable[[Given], T], given: Given) -> T:
     """If this is cancelled, as when the client leaves, so is whatever `work` does under the guard."""
     context, left = contextvars.Context(), threading.Event()
     context.run(guard.client_left.set, left)
     try:
-        return await asyncio.get_running_loop().run_in_executor(executor, context.run, work, request)
+        return await asyncio.get_running_loop().run_in_executor(executor, context.run, work, given)
     finally:
         left.set()
 

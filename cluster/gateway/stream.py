@@ -4,7 +4,8 @@ import asyncio
 import pickle
 import time
 from collections import deque
-from collections.abc import AsyncIterable, Callable, Sequence
+from collections.abc import AsyncIterable, Callable
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Self
 
 from tandem.cluster.answer import Answer, JobProgress, join
@@ -17,11 +18,23 @@ from tandem.workers.protocol import Failed, Job, Output, Piece
 
 if TYPE_CHECKING:
     from tandem.cluster.gateway.router_link import RouterLink
-    from tandem.workers.frontend.chat.parser import AnswerParser
 
 # With this many tokens and logprobs unread, a request leaves its worker until its client has caught up.
 MAX_UNREAD = 8192
 _PART_WEIGHT = 4  # what a buffered part costs besides its tokens, counted in tokens
+_KEPT_ATTEMPTS = 32
+
+
+@dataclass(slots=True)
+class AttemptTimes:
+    """By `time.monotonic`, for a trace. The worker and its times are known only from the attempt's first output."""
+
+    submitted: float
+    placed: float = 0.0
+    first_token: float = 0.0
+    ended: float = 0.0
+    worker_id: str = ""
+    outcome: str = ""
 
 
 class Stream:
@@ -37,21 +50,29 @@ class Stream:
         can_resume: bool = True,
         arrived: float | None = None,
         parked: "dict[Stream, None] | None" = None,
-        parsers: Sequence["AnswerParser"] = (),
+        model: str = "",
+        progress: JobProgress | None = None,
         fingerprint: Callable[[str], str] = str,
+        resume_token: Callable[[JobProgress], bytes] | None = None,
     ) -> None:
         """`parked` is the gateway's: its streams that wait only for their clients, oldest first.
 
-        `fingerprint` makes `system_fingerprint` of a worker's arithmetic.
+        `progress` has the job's parsers, and for a resumed stream what its client has already. `fingerprint` makes
+        `system_fingerprint` of a worker's arithmetic.
         """
-        self._fingerprint = fingerprint
+        self._fingerprint, self._resume_token = fingerprint, resume_token
         self._parked = {} if parked is None else parked
         self.job = job
         self.request_id = job.request.request_id
-        self.progress = JobProgress(job, parsers)
+        self.progress = progress or JobProgress(job)
         self.code = ""  # the name of the gRPC status that it closed with
-        self.arrived = time.monotonic() if arrived is None else arrived
+        self.prepared = time.monotonic()
+        self.arrived = self.prepared if arrived is None else arrived
         self.first_token_at = self.last_token_at = 0.0
+        self.attempts: deque[AttemptTimes] = deque(maxlen=_KEPT_ATTEMPTS)
+        self._model, self._model_metrics = model, metrics.of(model)
+        self._is_resumed = self.progress.started
+        self._has_output = False  # in this gateway
         self._router, self._metrics, self._on_close, self._can_resume = router, metrics, on_close, can_resume
         self._failover = Failover(self.progress, can_resume)
         self._attempt_id: str | None = None  # None: ended, or parked until the client catches up
@@ -104,10 +125,11 @@ class Stream:
         if not self.code:
             complete = self.progress.finished and not self._unread
             self.code = self._error.code if self._error else "OK" if complete else unfinished
-            self._cancel_attempt()
+            self._cancel_attempt("cancelled")
             self._stop_expiry()
             self._unread.clear()
             self._changed.set()
+            self._count_end()
             self._on_close(self)
 
     def admit(self) -> None:
@@ -119,31 +141,33 @@ class Stream:
         """End the stream, after the parts that it holds."""
         if not (self._error or self.progress.finished):
             self._error = error
-            self._cancel_attempt()
+            self._cancel_attempt("failed")
             self._changed.set()
 
     def receive(self, batch: OutputBatch) -> None:
         self.admit()
-        if batch.last:
-            self._attempt_id = None
+        if batch.queue_seconds is not None:
+            self._count_wait(batch.queue_seconds, batch.worker_id)
         behind = self._unread_weight > MAX_UNREAD
         outputs: list[Output] = pickle.loads(batch.outputs)
         if pieces := [output for output in outputs if isinstance(output, Piece)]:
             self._record(pieces, batch.worker_id, self._fingerprint(batch.arithmetic))
+        if batch.last:
+            self._end_attempt("failed" if isinstance(outputs[-1], Failed) else "finished")
         if isinstance(outputs[-1], Failed):
             self.fail(outputs[-1].error)
         elif self._failover.on_progress() and self._can_resume and self._attempt_id:
-            self._cancel_attempt()
+            self._cancel_attempt("no_longer_isolated")
             self._submit()
         if behind and self._can_resume and self._attempt_id:
-            self._cancel_attempt()
+            self._cancel_attempt("parked")
             self._metrics.parked += 1
         if self._unread and (behind or not self._attempt_id) and not self._expiry:
             self._park()
 
     def recover(self, cause: Cause, detail: str) -> None:
         """The current attempt is lost: resubmit the request, or end it."""
-        self._attempt_id = None
+        self._end_attempt(cause.value)
         if error := self._failover.on_loss(cause, detail):
             self.fail(error)
         else:
@@ -174,11 +198,12 @@ class Stream:
             self._count_migration(Cause.HANDOVER)
         self._worker_id = worker_id
         part = self.progress.record(pieces, worker_id, fingerprint)
-        self.last_token_at = time.monotonic()
-        if not (self.first_token_at or pieces[-1].prompt_logprobs):
-            self.first_token_at = self.last_token_at
-            self._metrics.time_to_first_token.observe(self.first_token_at - self.arrived)
-        self._metrics.count_pieces(pieces)
+        if self._resume_token and not part.usage:
+            part.resume_token = self._resume_token(self.progress)
+        self._has_output = True
+        if not pieces[-1].prompt_logprobs:
+            self._time_tokens()
+        self._model_metrics.count_pieces(pieces)
         per_token = 1 if self.job.request.logprobs is None else 2 + self.job.request.logprobs
         self._unread_weight += _PART_WEIGHT + per_token * sum(len(piece.token_ids) for piece in pieces)
         if (alternatives := self.job.request.prompt_logprobs) is not None:
@@ -186,20 +211,60 @@ class Stream:
         self._unread.append(part)
         self._changed.set()
 
+    def _count_wait(self, seconds: float, worker_id: str) -> None:
+        attempt = self.attempts[-1]
+        attempt.placed, attempt.worker_id = attempt.submitted + seconds, worker_id
+        if not self._has_output:
+            self._model_metrics.queue_time.observe(seconds)
+
+    def _time_tokens(self) -> None:
+        """A pause for a failover counts as latency. One in which the request waited for its own client does not."""
+        now, attempt = time.monotonic(), self.attempts[-1]
+        if not self.first_token_at:
+            self.first_token_at = now
+            if not self._is_resumed:
+                self._metrics.time_to_first_token.observe(now - self.arrived)
+                self._model_metrics.time_to_first_token.observe(now - self.arrived)
+        elif attempt.first_token or self.attempts[-2].outcome != "parked":
+            self._model_metrics.inter_token_latency.observe(now - self.last_token_at)
+        self.last_token_at, attempt.first_token = now, attempt.first_token or now
+
+    def _count_end(self) -> None:
+        """The usage of a resumed stream is in part its client's word, so no metric is taken from it."""
+        usage, totals = self.progress.usage, self._model_metrics.usage
+        self._metrics.count_end(self.code, self._model)
+        if self._has_output:
+            totals.prompt_tokens += usage.prompt_tokens
+            totals.cached_tokens += 0 if self._is_resumed else usage.cached_tokens
+            totals.resumes += self._is_resumed
+        later_tokens, seconds = (
+            usage.completion_tokens / self.job.request.n - 1,
+            self.last_token_at - self.first_token_at,
+        )
+        if self.code == "OK" and later_tokens > 0 and seconds > 0 and not self._is_resumed:
+            self._metrics.time_per_token.observe(seconds / later_tokens)
+            self._model_metrics.time_per_token.observe(seconds / later_tokens)
+
     def _count_migration(self, cause: Cause) -> None:
         self._worker_id = ""
         self.progress.usage.migrations += 1
         self._metrics.migrations[cause] += 1
 
     def _submit(self) -> None:
+        # A client's resume is not yet admitted, so it has no place in the queue that a new request would not get.
         attempt = self._failover.next_attempt(resumed=self._admitted)
+        self.attempts.append(AttemptTimes(time.monotonic()))
         self._attempt_id = attempt.id
         self._router.submit(attempt, self)
 
-    def _cancel_attempt(self) -> None:
+    def _cancel_attempt(self, outcome: str) -> None:
         if self._attempt_id:
             self._router.cancel(self._attempt_id)
-            self._attempt_id = None
+            self._end_attempt(outcome)
+
+    def _end_attempt(self, outcome: str) -> None:
+        self._attempt_id = None
+        self.attempts[-1].ended, self.attempts[-1].outcome = time.monotonic(), outcome
 
 
 async def read_whole(parts: AsyncIterable[Answer], *streams: Stream) -> Answer:

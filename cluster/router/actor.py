@@ -43,6 +43,8 @@ class Router:
         self._sessions: dict[str, _Session] = {}
         self._owners: dict[str, _Session] = {}  # by attempt id, waiting or placed
         self._placed: dict[str, WorkerState] = {}  # by attempt id, once placed
+        self._queued_at: dict[str, float] = {}  # by attempt id, while it waits
+        self._waited: dict[str, float] = {}  # by attempt id, from then until its first output
         self._serving = False
         self._last_served = time.monotonic()
         self._supervision: asyncio.Task[None] | None = None
@@ -99,6 +101,7 @@ class Router:
                 self._cancel(attempt_id)
                 continue
             self._owners[attempt_id] = session
+            self._queued_at[attempt_id] = time.monotonic()
             self._dispatcher.add(attempt)
             self.dispatch()
             full = len(self._dispatcher) > self._config.max_queue
@@ -114,7 +117,7 @@ class Router:
         session.polls = number
         session.heartbeat.reset()
         await wait_for(session.changed, self._config.poll_seconds)
-        result = PollResult(session.items, self._serving, list(session.logs))
+        result = PollResult(session.items, self._serving, list(session.logs), self._supervisor.weights)
         session.items = []
         session.logs.clear()
         session.changed.clear()
@@ -126,7 +129,8 @@ class Router:
     def deliver(self, link: WorkerLink, batches: list[OutputBatch]) -> None:
         for batch in batches:
             if batch.id in link.attempts:
-                self._enqueue(batch)
+                waited = self._waited.pop(batch.id, None)
+                self._enqueue(batch if waited is None else batch._replace(queue_seconds=waited))
                 link.mark_started(batch.id)
                 if batch.last:
                     link.release(batch.id)
@@ -146,7 +150,9 @@ class Router:
     def dispatch(self) -> None:
         """Dispatch what can start now, and wake the gateways if `serving` has changed."""
         if not self._supervisor.pings:
-            self._placed.update(self._dispatcher.dispatch(self._supervisor.links))
+            for attempt_id, worker in self._dispatcher.dispatch(self._supervisor.links):
+                self._placed[attempt_id] = worker
+                self._waited[attempt_id] = time.monotonic() - self._queued_at.pop(attempt_id)
         if self._serving != bool(serving(self._supervisor.links)):
             self._serving, self._last_served = not self._serving, time.monotonic()
             for session in self._sessions.values():
@@ -158,7 +164,8 @@ class Router:
         session.changed.set()
 
     def _cancel(self, attempt_id: str) -> None:
-        self._owners.pop(attempt_id, None)
+        for table in (self._owners, self._queued_at, self._waited):
+            table.pop(attempt_id, None)
         self._dispatcher.discard(attempt_id)
         if worker := self._placed.pop(attempt_id, None):
             worker.release(attempt_id)

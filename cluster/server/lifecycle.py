@@ -110,6 +110,7 @@ class _Server:
             health.cancel()
             if self._fleet:
                 await self._fleet.leave()
+            await self._gateway.send_last_traces(LAST_WRITES_SECONDS)
             if self._deployment:
                 await asyncio.wait([in_thread(self._deployment.disconnect)], timeout=5)
 

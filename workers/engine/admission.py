@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 
 from tandem.workers.checkpoint.model_info import ModelInfo
-from tandem.workers.errors import ProcessorError, RequestError
+from tandem.workers.errors import InvalidRequest, ProcessorError, RequestError
 from tandem.workers.processors.builder import ChainBuilder
 from tandem.workers.processors.faults import describe
 from tandem.workers.protocol import Job
@@ -29,6 +29,10 @@ class Admission:
         self._building: dict[str, tuple[Future[Built], float]] = {}  # with its deadline
 
     def add(self, job: Job) -> None:
+        # A client's history was checked against its gateway's context, which may be longer while workers load.
+        longest = max((len(progress.token_ids) for progress in job.progress if not progress.finished), default=0)
+        if longest and longest >= job.max_tokens:
+            raise InvalidRequest(f"must have fewer than {job.max_tokens} token ids each (got {longest})", "choices")
         future: Future[Built] = Future()
         self._building[job.id] = future, time.monotonic() + BUILD_SECONDS
         if self._chains.is_slow(job.request) or _is_large(job):

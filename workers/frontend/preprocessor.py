@@ -3,6 +3,7 @@
 import uuid
 from collections.abc import Sequence
 from dataclasses import replace
+from datetime import datetime
 from functools import cached_property
 
 from tandem.workers.chat_format import AnswerLayout
@@ -57,16 +58,19 @@ class Preprocessor:
         """Raises `StartupError`. A worker never asks for it, so it needs neither the template's file nor a plugin."""
         return Chat(self.model_info, self._config.chat_format, self._config.chat_template)
 
-    def prepare(self, request: Request, *, constrains_after_thought: bool = True) -> Job:
-        """Unless the engine `constrains_after_thought`, a constrained answer is taken to have no thought."""
+    def prepare(self, request: Request, *, constrains_after_thought: bool = True, now: datetime | None = None) -> Job:
+        """Unless the engine `constrains_after_thought`, a constrained answer is taken to have no thought.
+
+        `now` is the time that the chat template sees, so that a resumed request gets the prompt that it began with.
+        """
         [source] = request.given(*INPUTS)
-        text, layout = self._text(request)
+        text, layout = self._text(request, now)
         max_chars = None if request.truncate_prompt_tokens else self.max_context * self._longest_token
         prompt = self._truncated(request, request.prompt_token_ids or self._encode(request, text, max_chars))
         room = self.room(request, len(prompt))
-        self._check_ids(source, prompt)
+        self.check_ids(source, prompt)
         for name in ("stop_token_ids", "allowed_token_ids", "logit_bias"):
-            self._check_ids(name, list(getattr(request, name)))
+            self.check_ids(name, list(getattr(request, name)))
         job_id = uuid.uuid4().hex
         defaults = {name: value for name, value in self.model_info.defaults.items() if getattr(request, name) is None}
         request = request.model_copy(update={**defaults, "request_id": request.request_id or job_id})
@@ -119,8 +123,8 @@ class Preprocessor:
                 raise InvalidRequest(text, "min_tokens" if request.max_tokens is None else "max_tokens")
         return prompt[-kept:] if kept else prompt
 
-    def _text(self, request: Request) -> tuple[str, AnswerLayout | None]:
-        return self.chat.render(request) if request.messages else (request.prompt or "", None)
+    def _text(self, request: Request, now: datetime | None = None) -> tuple[str, AnswerLayout | None]:
+        return self.chat.render(request, now) if request.messages else (request.prompt or "", None)
 
     def _encode(self, request: Request, text: str, max_chars: int | None) -> tuple[int, ...]:
         if max_chars is not None and len(text) > max_chars:
@@ -139,7 +143,7 @@ class Preprocessor:
     def _ids(self, text: str, special: bool = False) -> tuple[int, ...]:
         return tuple(self.model_info.encode(text, add_special_tokens=special)) if text else ()
 
-    def _check_ids(self, name: str, ids: Sequence[int]) -> None:
+    def check_ids(self, name: str, ids: Sequence[int]) -> None:
         if ids and max(ids) >= self.model_info.vocab_size:
             raise InvalidRequest(
                 f"a token id must be below the vocabulary's size, {self.model_info.vocab_size} (got {max(ids)})", name

@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
@@ -39,9 +39,9 @@ class Exchange(Generic[B]):
     body: B
     model: ServedModel
 
-    def __init__(self, gateway: Gateway, closing: ExitStack) -> None:
+    def __init__(self, gateway: Gateway, closing: ExitStack, headers: Mapping[str, str]) -> None:
         self.names: Names = {}
-        self._gateway, self._closing = gateway, closing
+        self._gateway, self._closing, self._headers = gateway, closing, headers
         self._arrival = closing.enter_context(ExitStack())
         self._requests: list[Request] = []
         self._is_large = False
@@ -70,7 +70,8 @@ class Exchange(Generic[B]):
         """One for each of the body's requests. They are closed when the exchange ends."""
         with self._arrival:
             keep = self._closing.enter_context
-            return [keep(await self.model.open(request, has_arrived=True)) for request in self._requests]
+            opening = partial(self.model.open, has_arrived=True, headers=self._headers)
+            return [keep(await opening(request)) for request in self._requests]
 
     def event_stream(self, events: AsyncIterator[str]) -> Response:
         """The streams stay open until this response ends."""
@@ -161,7 +162,7 @@ class Api:
             return await route(exchange)
 
         with ExitStack() as closing:
-            exchange: Exchange[B] = Exchange(self.gateway, closing)
+            exchange: Exchange[B] = Exchange(self.gateway, closing, http.headers)
             try:
                 self.authorize(http)
                 with self.gateway.counting_refusals():

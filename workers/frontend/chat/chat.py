@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import astuple, replace
+from datetime import datetime
 from pathlib import Path
 from typing import Any
 
@@ -47,13 +48,13 @@ class Chat:
             return "none: the model has no chat template"
         return self.format.name + (", with reasoning" if self.thinks else "")
 
-    def render(self, request: Request) -> tuple[str, AnswerLayout | None]:
+    def render(self, request: Request, now: datetime | None = None) -> tuple[str, AnswerLayout | None]:
         """The prompt, and a layout unless the answer can only be plain text. Its `tools` are still to be filled in."""
         if not self.template.source:
             raise InvalidRequest(
                 f"model {quote(self._model_name)} has no chat template; send a prompt instead", "messages"
             )
-        prompt, is_open, may_open = self._prompt(request)
+        prompt, is_open, may_open = self._prompt(request, now)
         chat_format, continues = self.format, request.continue_final_message
         is_constrained = bool(request.constraint or any(each.name in CONSTRAINTS for each in request.processors))
         calls = chat_format.calls if request.callable_tools else ()
@@ -76,7 +77,7 @@ class Chat:
             calls=calls,
         )
 
-    def _prompt(self, request: Request) -> tuple[str, bool, bool]:
+    def _prompt(self, request: Request, now: datetime | None) -> tuple[str, bool, bool]:
         """With whether it leaves a thought open, and whether the model may open one."""
         messages, (opening, closing) = request.messages, self.format.thought
         last, continues = messages[-1], request.continue_final_message
@@ -90,7 +91,7 @@ class Chat:
             tools if self._writer.passes_tools else (),
             add_generation_prompt=(not continues and request.add_generation_prompt is not False) or starts_over,
             continue_final_message=continues,
-            **self._variables(request),
+            **self._variables(request) | self.template.clock(now),
         )
         try:
             prompt.encode()

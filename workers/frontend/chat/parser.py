@@ -193,5 +193,6 @@ class AnswerParser:
         assert self._calls
         job = self._job
         is_repeatable = job.request.seed is not None or job.request.temperature == 0
-        place = (job.prompt, job.request.seed) if is_repeatable else job.id, self._index, len(self._calls.ids)
+        source = (job.prompt, job.request.seed) if is_repeatable else job.first_id or job.id
+        place = source, self._index, len(self._calls.ids)
         return "call_" + hashlib.blake2b(repr(place).encode(), digest_size=12).hexdigest()

@@ -1,7 +1,10 @@
 """A model's Jinja chat template, and what it can show. That is found out by rendering small conversations."""
 
 import inspect
+import re
+import string
 from collections.abc import Mapping, Sequence
+from datetime import datetime
 from functools import cached_property, lru_cache
 from typing import Any
 
@@ -16,6 +19,14 @@ _SHORT_IDS, _LONG_IDS = ("probeid01", "probeid02"), ("call_probe_long_01", "call
 _BARE_TOOL = {"type": "function", "function": {"name": NAMES[0]}}
 _SCHEMA = {"type": "object", "properties": {KEY: {"type": "string", "description": "?"}}, "required": [KEY]}
 _TOOLS = [{"type": "function", "function": {"name": n, "description": _TEXT, "parameters": _SCHEMA}} for n in NAMES]
+
+# transformers passes a template only plain data, so a fixed time is a table of directives, which this macro applies.
+_TIME = "tandem_time"
+_FIXED_CLOCK = (
+    "{% macro strftime_now(format) %}{% for part in format.split('%%') %}{% set fixed = namespace(text=part) %}"
+    "{% for directive, value in tandem_time %}{% set fixed.text = fixed.text.replace(directive, value) %}{% endfor %}"
+    "{{ '' if loop.first else '%' }}{{ fixed.text }}{% endfor %}{% endmacro %}\n"
+)
 
 
 def turn(role: str, content: Any, **more: Any) -> Turn:
@@ -44,11 +55,18 @@ class Template:
         except Exception as error:  # a template refuses a conversation by raising any exception
             raise InvalidRequest(f"the model's chat template refuses them: {quote(str(error))}", "messages") from None
 
+    def clock(self, now: datetime | None) -> dict[str, Any]:
+        """The variable with which `strftime_now` gives that time, and not the present one."""
+        if now is None or "strftime_now" not in self.source:
+            return {}
+        directives = {*(f"%{letter}" for letter in string.ascii_letters), *re.findall("%[-_0^#][A-Za-z]", self.source)}
+        return {_TIME: [[directive, now.strftime(directive)] for directive in directives]}
+
     def check_variables(self, variables: Mapping[str, Any]) -> None:
         """A client sets the template's variables, and never an argument of the renderer, such as the template."""
         arguments = inspect.signature(self._tokenizer.apply_chat_template).parameters.keys() - {"documents"}
         for name in variables:
-            if name in arguments or name in ("messages", "conversations", "self") or not name.isidentifier():
+            if name in arguments or name in ("messages", "conversations", "self", _TIME) or not name.isidentifier():
                 raise InvalidRequest(f"{quote(name)} is not a variable that a request may set", "chat_template_kwargs")
 
     @cached_property
@@ -148,4 +166,7 @@ class Template:
 
     def _apply(self, turns: Sequence[Turn], variables: Mapping[str, Any]) -> str:
         options = {**self._defaults, **variables, "chat_template": self._override, "tokenize": False}
+        if _TIME in variables:
+            source = self._tokenizer.get_chat_template(self._override, options.get("tools"))
+            options["chat_template"] = _FIXED_CLOCK + source
         return str(self._tokenizer.apply_chat_template(list(turns), **options))
