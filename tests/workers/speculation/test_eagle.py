@@ -12,13 +12,13 @@ from tandem.testing.tiny_model import write_tiny_model
 from tandem.workers.checkpoint.base import open_head
 from tandem.workers.checkpoint.weights import Weights
 from tandem.workers.config import EngineConfig
-from tandem.workers.engine import SpeculativeEngine
 from tandem.workers.models.base import ModelOutput, Part
 from tandem.workers.models.eagle.load import build_on_cpu
 from tandem.workers.models.eagle.tensors import HeadTensors
 from tests.workers.engine.test_invariance import PLUGINS, outcome, requests, speculation
 from tests.workers.harness import TableModel, ask, assemble, letters_model_info, make_engine, resumed, run
 from tests.workers.models.eagle.heads import Reference, write_head
+from tests.workers.models.pipeline.test_split_model import start
 from tests.workers.speculation import trigram
 from tests.workers.speculation.test_exactness import END, SPACE, TARGET, THRESHOLD, A, C, p_value
 
@@ -54,13 +54,20 @@ def test_a_head_that_predicts_its_target_is_accepted_at_every_depth(pair, more):
 
 
 def test_a_worker_starts_with_a_head_and_uses_it_unasked(pair):
-    engine = SpeculativeEngine()
-    engine.setup(EngineConfig(model=pair[0], draft=pair[1], kv_cache_tokens=256, threads=1))
+    engine = start(pair[0], draft=pair[1])
     planner = only_the_head(engine).drafter.planner
     planner.best_count = lambda gains, price: len(gains)  # whether it pays on so small a target is chance
     result = ask(engine, prompt="abcdef", allowed_token_ids=trigram.IDS, temperature=1, seed=2, max_tokens=100)
     assert not engine.stats().self_draft
     assert result.steps < 25
+
+
+def test_a_head_reads_the_states_of_every_stage_of_a_split_target(pair):
+    fields = SAMPLED | {"allowed_token_ids": trigram.IDS, "max_tokens": 30}
+    batch = [fields | {"prompt_token_ids": TEXT[seed:], "seed": seed} for seed in range(3)]
+    whole, split = (run(only_the_head(start(pair[0], stages, draft=pair[1])), *batch) for stages in (1, 2))
+    assert [(each.tokens, each.origins) for each in split] == [(each.tokens, each.origins) for each in whole]
+    assert all(each.accepted > 2 * each.steps for each in split)
 
 
 def check_every_pass(engine, reference):

@@ -53,6 +53,7 @@ class SplitModel:
         last = self._last.target
         self.vocab_size, self.max_context, self.device = last.vocab_size, last.max_context, last.device
         self.block_bytes, self.expert_share = last.block_bytes, last.expert_share
+        self.kv_cache = last.kv_cache  # type: ignore[attr-defined]  # a draft head takes its type
 
     def load_copy(self) -> "SplitCopy":
         self._on_all("load_copy")
