@@ -81,6 +81,7 @@ class HttpServer(uvicorn.Server):
         config = uvicorn.Config(
             with_cors(make_app(gateway), settings.cors_origins),
             lifespan="off",
+            http="h11",  # left to choose, uvicorn takes httptools where it is installed, which has no limit on headers
             ws="none",
             log_config=None,
             access_log=False,

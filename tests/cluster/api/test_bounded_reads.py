@@ -15,6 +15,7 @@ from tandem.cluster.api.grpc_server import GrpcServer
 from tandem.cluster.api.http_server import HttpServer
 from tandem.cluster.api.ports import listen
 from tandem.cluster.api.value_counts import JsonCounter, check_proto_fields
+from tandem.cluster.gateway.body_budget import BodyBudget
 from tandem.cluster.gateway.gateway import Gateway
 from tandem.cluster.settings import Settings
 from tandem.protos import inference_pb2 as pb
@@ -93,6 +94,54 @@ def test_stalled_uploads_on_both_ports_share_one_total_and_small_requests_still_
         await ports.channel.close()
 
     with_ports(scenario)
+
+
+def test_a_refused_upload_is_answered_at_once_and_its_connection_serves_the_next_request(monkeypatch):
+    monkeypatch.setattr(limits, "MAX_HELD_BODY_BYTES", MIB)
+
+    async def scenario(ports):
+        reader, writer = await asyncio.open_connection("127.0.0.1", ports.http_port)
+        with contextlib.closing(writer):
+            writer.write(f"POST /v1/completions HTTP/1.1\r\nHost: x\r\nContent-Length: {8 * MIB}\r\n".encode())
+            writer.write(b"Content-Type: application/json\r\n\r\n" + b" " * 2 * MIB)
+            assert (await reader.readuntil(b"}}")).startswith(b"HTTP/1.1 429")
+            await ports.holding(0)
+            writer.write(b" " * 6 * MIB + b"GET /livez HTTP/1.1\r\nHost: x\r\n\r\n")
+            assert (await reader.readuntil(b"alive")).startswith(b"HTTP/1.1 200")
+
+    with_ports(scenario)
+
+
+@pytest.mark.parametrize("is_refused", [False, True])
+def test_uploads_take_turns_whether_they_are_read_or_discarded(is_refused):
+    rounds, reads = 0, []
+
+    async def app(scope, receive, send):
+        while not is_refused and (await receive())["more_body"]:
+            pass
+        await send({"type": "http.response.body"})
+
+    async def upload(middleware):
+        chunks = iter(range(5))
+
+        async def receive():
+            if index := next(chunks):
+                reads.append(rounds)
+            return {"type": "http.request", "body": b" ", "more_body": index < 4}
+
+        await middleware({"method": "POST"}, receive, lambda message: asyncio.sleep(0))
+
+    async def run():
+        nonlocal rounds
+        middleware = bounded_reads.BoundedBodies(app, BodyBudget())
+        uploads = asyncio.gather(*(upload(middleware) for _ in range(20)))
+        while not uploads.done():
+            rounds += 1
+            await asyncio.sleep(0)
+        await uploads
+
+    asyncio.run(run())
+    assert len(set(reads)) == len(reads) == 20 * 4
 
 
 def test_a_body_of_millions_of_tiny_values_is_refused_before_it_is_parsed():
