@@ -18,8 +18,8 @@ from benchmarks.gpu.reference import exact_logits_at, logits_at
 from benchmarks.gpu.timings import sampling_row
 from tandem.workers.engine import SpeculativeEngine
 from tandem.workers.models.base import Batch, Model, Span
-from tandem.workers.models.cuda.moe import DenseExperts
-from tandem.workers.models.ops import Routing
+from tandem.workers.models.cuda.weights.loader import CudaLoader
+from tandem.workers.models.ops import ExpertWeights, Routing
 from tandem.workers.processors.base import Tokens
 from tandem.workers.processors.chain import process
 from tandem.workers.protocol import Failed, Finished, Origin, Piece
@@ -91,7 +91,8 @@ def check_experts(plan: Plan, device: torch.device) -> Check:
     x = torch.randn(rows, size, device=device).to(plan.dtype)
     shapes = (experts, size), (experts, 2 * size, size), (experts, size, size)
     router, gate_up, down = ((torch.randn(shape, device=device) / size**0.5).to(plan.dtype) for shape in shapes)
-    layer = DenseExperts(router.float(), gate_up, down, Routing(top_k, renormalize=True))
+    each = [ExpertWeights(*both.chunk(2), own) for both, own in zip(gate_up, down, strict=True)]
+    layer = CudaLoader(None, device, plan.dtype).pack_experts(router, each, Routing(top_k, renormalize=True))
     ours = layer.mix(x, torch.zeros(rows, dtype=torch.int32, device=device)).float()
 
     best = torch.nn.functional.linear(x.float(), router.float()).topk(top_k)

@@ -19,7 +19,7 @@ from tandem.workers.frontend.preprocessor import Preprocessor
 from tandem.workers.models.architectures.llama import Llama
 from tandem.workers.models.cuda.backend import CudaBackend
 from tandem.workers.models.cuda.model import CudaModel
-from tandem.workers.models.cuda.ops import CudaLoader
+from tandem.workers.models.cuda.weights.loader import CudaLoader
 from tandem.workers.models.transformers_model import TransformersModel
 from tandem.workers.processors.registry import Registry
 
@@ -99,7 +99,9 @@ def _build(plan: Plan, device: torch.device) -> tuple[CudaModel, CudaModel, dict
 
     module = random_model(plan.draft, plan.dtype, device)
     logits = Logits(module, plan)
-    own_class = TransformersModel("draft", module, CudaBackend(device, plan.dtype), plan.max_context)
+    own_class = TransformersModel(
+        "draft", module, CudaBackend(module, CudaLoader(None, device, plan.dtype)), plan.max_context
+    )
     checks.append(show(logits.check("draft in transformers' own class", own_class)))
     draft = take_over(module)
     checks.append(show(logits.check("draft", draft)))

@@ -13,7 +13,7 @@ from tandem.workers.config import EngineConfig
 def describe_arithmetic(config: EngineConfig, target: Any) -> str:
     """The model's name, the draft, the threads and the sizes of the cache and of a step decide none of them."""
     files = fingerprint_of(locate(config.model, config.revision).path)
-    return ", ".join([files, *(_on_gpu(target) if target.device.type == "cuda" else _on_cpu(config, target))])
+    return ", ".join([files, *(_on_gpu(config, target) if target.device.type == "cuda" else _on_cpu(config, target))])
 
 
 def _on_cpu(config: EngineConfig, target: Any) -> list[str]:
@@ -29,11 +29,12 @@ def _on_cpu(config: EngineConfig, target: Any) -> list[str]:
     return facts
 
 
-def _on_gpu(target: Any) -> list[str]:
+def _on_gpu(config: EngineConfig, target: Any) -> list[str]:
     from tandem.workers.models.cuda.model import CudaModel
 
     libraries = _versions("torch", "triton", *([] if isinstance(target, CudaModel) else ["transformers"]))
-    return [torch.cuda.get_device_name(target.device), *libraries]
+    facts = [f"weights {config.quantize or 'as stored'}", "deterministic" if config.deterministic else "fastest"]
+    return [torch.cuda.get_device_properties(target.device).name, *facts, *libraries]
 
 
 def _versions(*packages: str) -> list[str]:

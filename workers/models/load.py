@@ -30,7 +30,7 @@ def load_model(
     check_part(name, model_config, part)
     max_context = min(context_of(model_config), config.max_context or context_of(model_config))
     if wants_gpu(config):
-        return load_on_gpu(model_config, weights, max_context, config)
+        return load_on_gpu(model_config, weights, max_context, config, part, draft=draft)
     quantize = "draft" if draft else "int4" if self_draft else config.quantize
     prefers_float16 = (
         config.quantize == "int4"

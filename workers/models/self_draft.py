@@ -76,7 +76,7 @@ def load_self_draft(config: EngineConfig, target: Model, draft: Model | None, ma
 
 def _obstacle(config: EngineConfig, target: Model, bits: float) -> str | None:
     if target.device.type != "cpu":
-        return "a GPU has no 4-bit kernels"
+        return "the copy is made only on a CPU"
     if target.recurrent_state:
         return "the target's recurrent state cannot be shared"
     if config.quantize == "int4" or bits < FEWEST_BITS:

@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from torch import Tensor
 
 from tandem.workers.checkpoint.folder import FolderCheckpoint
 from tandem.workers.checkpoint.hf_types import PreTrainedConfig
@@ -53,6 +54,11 @@ def check_batch(batch: Batch, vocab_size: int, max_context: int, blocks: int) ->
         if values.size and values.view(np.uint32).max() >= limit:
             offending = values.min() if values.min() < 0 else values.max()
             raise ValueError(f"{name} {offending} is outside 0 to {limit - 1}")
+
+
+def with_pending(token_ids: Tensor, pending: Tensor) -> Tensor:
+    """A batch's token ids on the device, with each negative one replaced by its token in `Batch.pending`."""
+    return token_ids.where(token_ids >= 0, pending.index_select(0, (-1 - token_ids).clamp_min_(0)))
 
 
 def refusal(name: str, config: PreTrainedConfig, reason: str) -> StartupError:

@@ -21,8 +21,9 @@ from tandem.workers.models.ops import AttentionLayer
 from tandem.workers.models.recurrent.mixers import Mixer, mixers_of
 from tandem.workers.models.recurrent.scan_layout import ScanLayout
 from tandem.workers.models.recurrent.state import RecurrentLayer, Scan, StateSlots
-from tandem.workers.models.support import check_batch, refusal
+from tandem.workers.models.support import check_batch, refusal, with_pending
 from tandem.workers.models.transformers_attention import IMPLEMENTATION, Attend, Attention, AttentionCalls
+from tandem.workers.transfer import upload
 
 PROBE_TOKENS = 9
 
@@ -118,9 +119,10 @@ class TransformersModel:
     def _call(self, batch: Batch, attention: Attention | None = None) -> torch.Tensor:
         self._route.attention, self._kept = attention, []
         ids, positions, rows = (
-            torch.from_numpy(array).to(self.device, torch.int64)
-            for array in (batch.token_ids, batch.positions, batch.logit_rows)
+            upload(array, self.device, torch.int64) for array in (batch.token_ids, batch.positions, batch.logit_rows)
         )
+        if batch.pending is not None:
+            ids = with_pending(ids, batch.pending)
         with torch.no_grad(), self._backend.torch_mode():
             output = self._module(ids[None], position_ids=positions[None], use_cache=False, logits_to_keep=rows)
         logits = output.logits[0]

@@ -15,7 +15,6 @@ from tandem.workers.models import load
 from tandem.workers.models.base import Batch, Span
 from tandem.workers.models.cuda import load as cuda_load
 from tandem.workers.models.support import read_config
-from tandem.workers.models.transformers_loader import load_module, widen
 from tests.workers.checkpoint.quantization import writers
 from tests.workers.checkpoint.quantization.writers import FORMATS, LAYERS, W4, layers_in
 from tests.workers.models import zoo
@@ -107,24 +106,27 @@ def test_no_weight_is_widened_on_the_way_to_the_cpus_kernels(folders_of, monkeyp
 
 
 @pytest.mark.parametrize("name", ["several groups and ignored layers", "tied table", *OTHERS])
-def test_a_class_that_is_widened_for_a_gpu_has_the_stored_values(folders_of, name):
+def test_a_gpu_keeps_the_weights_quantized_and_has_the_logits_of_their_values(
+    folders_of, quiet_interpreter, monkeypatch, name
+):
+    pytest.importorskip("triton", reason="Triton has no build for this platform, or is not installed")
     quantized, widened = folders_of(name)
-    module = load_module(Weights("tiny", quantized), read_config("tiny", quantized), torch.float32)
-    logits = widen(module, torch.device("cpu"))(torch.tensor([TOKENS])).logits[0]
-    assert error_of(logits, zoo.own_logits(widened, TOKENS)) < 1e-5
+    for kind in (BlockQuantized, Float8) if "router" not in name else ():
+        monkeypatch.setattr(kind, "dequantize", lambda *_: pytest.fail("a weight was widened"))
+    config, weights = read_config("tiny", quantized), Weights("tiny", quantized)
+    model = cuda_load.build(config, weights, 16, torch.device("cpu"), torch.float32)
+    assert error_of(zoo.logits_of(model, TOKENS[:2]), zoo.own_logits(widened, TOKENS[:2])) < 1e-5
 
 
-def test_a_gpus_memory_check_counts_the_widened_size_and_start_up_says_so(folders_of, monkeypatch, caplog):
+def test_a_gpus_memory_check_counts_the_stored_size(folders_of, monkeypatch):
     quantized, widened = (Weights("tiny", folder) for folder in folders_of("AWQ"))
     monkeypatch.setattr(cuda_load, "open_gpu", lambda: None)
-    monkeypatch.setattr(cuda_load, "build", lambda *_: None)
-    monkeypatch.setattr(cuda_load, "spare_bytes", lambda *_: 2 * widened.parameters)
-    for weights in (widened, quantized):
-        cuda_load.load_on_gpu(None, weights, 64, EngineConfig())
-        assert ("widened to 16 bits" in caplog.text) == (weights is quantized)
-    monkeypatch.setattr(cuda_load, "spare_bytes", lambda *_: 2 * widened.parameters - 1)
-    with pytest.raises(StartupError, match=r"needs .* of GPU memory .*widened to 16 bits"):
-        cuda_load.load_on_gpu(None, quantized, 64, EngineConfig())
+    monkeypatch.setattr(cuda_load, "build", lambda *_, **settings: None)
+    monkeypatch.setattr(cuda_load, "spare_bytes", lambda *_: quantized.stored_bytes)
+    cuda_load.load_on_gpu(None, quantized, 64, EngineConfig())
+    cuda_load.load_on_gpu(None, widened, 64, EngineConfig(quantize="int4"))
+    with pytest.raises(StartupError, match="GB of GPU memory and has"):
+        cuda_load.load_on_gpu(None, widened, 64, EngineConfig())
 
 
 @pytest.mark.parametrize("name", ["GPTQ 8 channel", "block FP8"])

@@ -8,6 +8,7 @@ step, a verification and a short prompt alike.
 import gc
 from bisect import bisect_left
 from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,11 +16,19 @@ from torch import Tensor
 from tandem.workers.models.base import BLOCK_SIZE, Batch
 from tandem.workers.models.cuda.kv_cache import KVCache
 from tandem.workers.models.cuda.layout import NO_SLOT, Layout, PaddedShape
+from tandem.workers.models.support import with_pending
+from tandem.workers.transfer import pinned
 
-# Beyond the last, a pass is bound by arithmetic, and launches keep ahead of it.
-SIZES = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 160, 192, 224, 256, 320, 384, 448, 512)
+# The last holds 256 sequences with three draft tokens each. Beyond it, launches keep ahead of the arithmetic.
+SIZES = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 160, 192, 224, 256, *range(320, 1025, 64))
 
-Pass = Callable[[Layout], Tensor]
+# It may ask for the hidden states that it was given, by their size, and change them.
+Pass = Callable[[Layout, Callable[[int], Tensor]], list[Tensor]]
+
+
+class Recorded(NamedTuple):
+    graph: torch.cuda.CUDAGraph
+    results: list[Tensor]
 
 
 class Graphs:
@@ -27,42 +36,68 @@ class Graphs:
 
     def __init__(self, run: Pass, kv_cache: KVCache, max_context: int) -> None:
         self._run, self._kv_cache = run, kv_cache
-        self._shapes = [PaddedShape(rows, rows, kv_cache.extra_items) for rows in SIZES]
-        tables = SIZES[-1] * -(-max_context // BLOCK_SIZE)
+        self._shapes = [PaddedShape(rows, rows, kv_cache.partition) for rows in SIZES]
+        self._sizes, tables = SIZES, SIZES[-1] * -(-max_context // BLOCK_SIZE)
         self._array = torch.zeros(self._shapes[-1].bounds[-1] + tables, dtype=torch.int32, device=kv_cache.device)
-        self._layouts = [shape.view(self._array) for shape in self._shapes]
-        self._recorded = self._record() if kv_cache.device.type == "cuda" else []
+        self._hidden: Tensor | None = None  # the static input of a pass that takes hidden states
+        self.layouts = [shape.view(self._array) for shape in self._shapes]
+        self.recorded = self._record() if kv_cache.device.type == "cuda" else []
 
-    def __call__(self, batch: Batch) -> tuple[Tensor, Layout]:
-        """The pass's result, padding included. Both values hold only until the next call."""
-        index = bisect_left(SIZES, len(batch.token_ids))
-        if index == len(SIZES):
-            layout = self._kv_cache.layout_of(batch)
-            return self._run(layout), layout
-        # The source is pageable, so CUDA has taken its bytes by the time that the copy returns.
-        array, layout = torch.from_numpy(self._shapes[index].fill(batch)), self._layouts[index]
-        self._array[: len(array)].copy_(array, non_blocking=True)
-        if not self._recorded:
-            return self._run(layout), layout
-        graph, result = self._recorded[index]
-        graph.replay()
-        return result, layout
+    def __call__(self, batch: Batch, hidden: Tensor | None = None) -> tuple[list[Tensor], Layout]:
+        """The pass's results, padding included. They and the layout hold only until the next call.
 
-    def _record(self) -> list[tuple[torch.cuda.CUDAGraph, Tensor]]:
+        Every copy is queued behind the passes before it, so the static inputs may be filled while those still run.
+        """
+        rows, cache = len(batch.token_ids), self._kv_cache
+        if (index := bisect_left(self._sizes, rows)) == len(self._sizes):
+            layout = cache.layout_of(batch)
+        else:
+            array, layout = torch.from_numpy(self._shapes[index].fill(batch)), self.layouts[index]
+            self._array[: len(array)].copy_(pinned(array, cache.device), non_blocking=True)
+        if batch.pending is not None:
+            layout.token_ids.copy_(with_pending(layout.token_ids, batch.pending))
+
+        def given(size: int) -> Tensor:
+            if hidden is None or hidden.shape != (rows, size):
+                raise ValueError(f"this part of a model needs hidden states of shape {(rows, size)}")
+            is_static = index < len(self.recorded)
+            place = self._static_hidden(size) if is_static else self._new_hidden(len(layout.token_ids), size)
+            place[:rows].copy_(pinned(hidden, cache.device) if hidden.is_cpu else hidden, non_blocking=True)
+            return place
+
+        if index >= len(self.recorded):
+            return self._run(layout, given), layout
+        if self._hidden is not None:
+            given(self._hidden.shape[1])
+        self.recorded[index].graph.replay()
+        return self.recorded[index].results, layout
+
+    def _new_hidden(self, rows: int, size: int) -> Tensor:
+        return torch.zeros((rows, size), dtype=self._kv_cache.dtype, device=self._kv_cache.device)
+
+    def _static_hidden(self, size: int) -> Tensor:
+        if self._hidden is None:
+            self._hidden = self._new_hidden(self._sizes[-1], size)
+        return self._hidden
+
+    def _run_static(self, layout: Layout) -> list[Tensor]:
+        return self._run(layout, lambda size: self._static_hidden(size)[: len(layout.token_ids)].clone())
+
+    def _record(self) -> list[Recorded]:
         """Largest first, so that the others find room in its memory. They share it, since one runs at a time."""
         gc.collect()  # freeing an old graph during a capture would invalidate the capture
         device, recorded = self._kv_cache.device, []
         stream, memory = torch.cuda.Stream(device), torch.cuda.graph_pool_handle()
         stream.wait_stream(torch.cuda.current_stream(device))
-        for layout in reversed(self._layouts):
+        for layout in reversed(self.layouts):
             with torch.cuda.stream(stream):
                 self._array.zero_()
                 layout.slots.fill_(NO_SLOT)
                 # Compiling, loading a kernel and making cuBLAS's workspace for this stream must precede the capture.
-                self._run(layout)
+                self._run_static(layout)
             graph = torch.cuda.CUDAGraph()
             with torch.cuda.graph(graph, pool=memory, stream=stream, capture_error_mode="thread_local"):
-                result = self._run(layout)
-            recorded.append((graph, result))
+                results = self._run_static(layout)
+            recorded.append(Recorded(graph, results))
         torch.cuda.synchronize(device)
         return recorded[::-1]

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from tandem.workers.models.recurrent.scan_layout import NO_SLOT, ScanLayout
 from tandem.workers.models.recurrent.state import NORM_EPSILON, RecurrentLayer
+from tandem.workers.transfer import upload
 
 
 def scan(layer: RecurrentLayer, table: Tensor, matrices: Tensor, layout: ScanLayout) -> Tensor:
@@ -17,7 +18,7 @@ def scan(layer: RecurrentLayer, table: Tensor, matrices: Tensor, layout: ScanLay
     decay, out = log_decay.exp(), layer.skip[:, None, None] * value
     starts = layout.bounds[layout.segments]
     order = np.argsort(-np.diff(starts), kind="stable")  # longest first, so that the unfinished spans are a slice
-    lengths, firsts = np.diff(starts)[order], torch.as_tensor(starts[order], dtype=torch.int64, device=table.device)
+    lengths, firsts = np.diff(starts)[order], upload(starts[order], table.device, torch.int64)
     states = table.new_zeros(len(order), layer.heads, layer.key_size, layer.value_size)
     saves: defaultdict[int, list[tuple[int, int]]] = defaultdict(list)  # by the rows taken in: (index, slot)
     for index, span in enumerate(order):

@@ -63,7 +63,7 @@ def build_on_cpu(
 def build_on_gpu(head: HeadConfig, tensors: HeadTensors, layers: int, target: Model) -> EagleHead:
     """With a target in Triton's interpreter, the head runs there too."""
     from tandem.workers.models.cuda.model import CudaModel
-    from tandem.workers.models.cuda.ops import CudaLoader
+    from tandem.workers.models.cuda.weights.loader import CudaLoader
 
     dtype = target.kv_cache.dtype  # type: ignore[attr-defined]
     loader = CudaLoader(tensors, target.device, dtype)

@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from tandem.workers.models.base import PENDING_ROWS, Batch, StatePlan
+from tandem.workers.transfer import upload
 
 NO_SLOT = -1
 
@@ -63,7 +64,7 @@ class ScanLayout:
             saves.append(NO_SLOT)
             sources.append(NO_SLOT if plan.source is None else plan.source)
             segments.append(len(saves))
-        indices, array = partial(torch.tensor, dtype=torch.int64, device=device), partial(np.array, dtype=np.int32)
+        indices, array = partial(upload, dtype=torch.int64, device=device), partial(np.array, dtype=np.int32)
         return cls(
             indices(loaded),
             indices(stored),

@@ -59,6 +59,8 @@ class FakeGpu(TorchFunctionMode):
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}
         if name == "__get__":
             return func(*args, **kwargs)
+        if name == "pin_memory":
+            return args[0]
         tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
         on_gpu = any(tensor.is_cuda for tensor in tensors)
         assert not self._capturing or all(tensor.is_cuda for tensor in tensors), f"{name} reads the host in a capture"

@@ -4,6 +4,7 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from tandem.workers.checkpoint.weights import Weights
+from tandem.workers.models.base import WHOLE
 from tandem.workers.models.cuda.load import build
 from tandem.workers.models.support import read_config
 
@@ -34,5 +35,5 @@ def save_random(folder, kind, **settings):
     return module
 
 
-def load(folder, dtype=torch.float32, device=CPU, max_context=64):
-    return build(read_config("tiny", folder), Weights("tiny", folder), max_context, device, dtype)
+def load(folder, dtype=torch.float32, device=CPU, max_context=64, part=WHOLE, **settings):
+    return build(read_config("tiny", folder), Weights("tiny", folder), max_context, device, dtype, part, **settings)

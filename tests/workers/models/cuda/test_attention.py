@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 pytest.importorskip("triton", reason="Triton has no build for this platform, or is not installed")
 
 from tandem.workers.models.base import BLOCK_SIZE, Batch, Span
-from tandem.workers.models.cuda.attention import attend
-from tandem.workers.models.cuda.layout import PaddedShape
+from tandem.workers.models.cuda.attention import _launches, attend
+from tandem.workers.models.cuda.layout import PaddedShape, Partition
 from tandem.workers.models.ops import AttentionLayer
 from tandem.workers.scheduling.block_pool import blocks_for
 
@@ -28,9 +28,10 @@ def reference(query, keys, values, layer):
     return torch.einsum("hqk,khd->qhd", scores.softmax(2)[..., : len(keys)], values).flatten(1)
 
 
-def check(pieces, layer, *, extra_items=3, padding=0, dtype=torch.float32, cache=None, first_block=1):
+def check(pieces, layer, *, partition=None, padding=0, dtype=torch.float32, cache=None, first_block=1):
     """`pieces` are (tokens in the cache, new tokens). Blocks are shuffled, and every slot that is not theirs is NaN."""
     torch.manual_seed(0)
+    partition = partition or Partition(3)
     needed = sum(blocks_for(past + new) for past, new in pieces)
     free = (first_block + torch.randperm(needed)).tolist()
     if cache is None:
@@ -44,11 +45,11 @@ def check(pieces, layer, *, extra_items=3, padding=0, dtype=torch.float32, cache
         expected.append(reference(queries[-1], *stored, layer))
         spans.append(Span([0] * new, past, blocks, 0))
     batch = Batch.pack(spans)
-    tight = PaddedShape.of(batch, extra_items)
-    padded = PaddedShape(tight.rows + padding, tight.tiles + padding, extra_items)
+    tight = PaddedShape.of(batch, partition)
+    padded = PaddedShape(tight.rows + padding, tight.tiles + padding, partition)
     layout = padded.view(torch.from_numpy(padded.fill(batch)))
     rows = torch.nn.functional.pad(torch.cat(queries).flatten(1), (0, 8, 0, padding), value=torch.nan)
-    got = attend(rows, *cache, layout, layer, extra_items)
+    got = attend(rows, *cache, layout, layer, partition)
     tolerance = 2e-5 if dtype == torch.float32 else 3e-3
     torch.testing.assert_close(got[: tight.rows].double(), torch.cat(expected), atol=tolerance, rtol=0)
     assert not got[tight.rows :].any()
@@ -60,9 +61,11 @@ def check(pieces, layer, *, extra_items=3, padding=0, dtype=torch.float32, cache
     pieces=st.lists(st.tuples(st.integers(0, 300), st.sampled_from([1, 1, 2, 5, 17])), min_size=1, max_size=3),
     window=st.none() | st.integers(1, 200),
     padding=st.integers(0, 2),
+    fixed=st.booleans(),
 )
-def test_any_ragged_batch_gets_the_reference_attention(pieces, window, padding):
-    check(pieces, AttentionLayer(2, 1, 16, 0.4, window), padding=padding)
+def test_any_ragged_batch_gets_the_reference_attention(pieces, window, padding, fixed):
+    partition = Partition(fixed_parts=2, tile=4, run=64) if fixed else None
+    check(pieces, AttentionLayer(4, 1, 16, 0.4, window), partition=partition, padding=padding)
 
 
 @pytest.mark.parametrize("window", [None, 1, 16, 17, 64])
@@ -87,8 +90,14 @@ def test_scores_are_capped_and_sinks_take_their_share():
 
 @pytest.mark.parametrize("window", [None, 70])
 def test_a_long_context_is_split_among_many_programs_and_merged(window):
-    layout = check([(4200, 2), (3, 1)], AttentionLayer(2, 1, 16, 0.4, window), extra_items=40)
+    layout = check([(4200, 2), (3, 1)], AttentionLayer(2, 1, 16, 0.4, window), partition=Partition(40))
     assert np.diff(layout.partials).tolist() == [32, 32, 1]
+
+
+def test_only_items_with_many_rows_get_many_lanes_and_a_graph_has_room_for_them():
+    assert _launches(1, 4, 4, 64, Partition(3)) == [(16, range(1, 5), 4)]
+    assert _launches(200, 203, 4, 64, Partition(3)) == [(64, range(5, 17), 43), (16, range(1, 5), 203)]
+    check([(0, 1), (300, 5), (9, 4), (0, 5)], AttentionLayer(4, 1, 16, 0.4))
 
 
 def test_a_pool_of_more_than_two_billion_elements_is_addressed_rightly(tmp_path):

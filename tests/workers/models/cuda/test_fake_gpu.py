@@ -14,6 +14,7 @@ from tandem.workers.models.cuda import graphs, rowwise
 from tandem.workers.models.cuda.backend import CudaBackend
 from tandem.workers.models.cuda.memory import CONTEXT_BYTES
 from tandem.workers.models.cuda.model import CudaModel
+from tandem.workers.models.cuda.weights.loader import CudaLoader
 from tandem.workers.models.transformers_model import TransformersModel
 from tests.workers.harness import drive, make_engine, submit
 from tests.workers.models import zoo
@@ -92,13 +93,14 @@ def test_an_architecture_is_captured_and_never_waits_for_the_device(folder_of, m
     assert (gpu.captures, gpu.replays, gpu.downloads, gpu.blocking_uploads) == (1, 1, [], 0)
 
 
-def test_a_model_in_its_own_class_runs_on_the_device(gpu):
+def test_a_model_in_its_own_class_runs_on_the_device(gpu, monkeypatch):
+    monkeypatch.setattr(torch.nn.Module, "to", lambda module, device: module)  # it cannot move fake tensors
     with torch.device("meta"):
         module = Gemma2ForCausalLM(Gemma2Config(**SHAPE, attn_implementation="eager"))
     for part in module.modules():
         for tensors in (part._parameters, part._buffers):
             tensors |= {name: torch.empty(each.shape, device=GPU) for name, each in tensors.items() if each is not None}
-    model = TransformersModel("tiny", module, CudaBackend(GPU, torch.bfloat16), 64)
+    model = TransformersModel("tiny", module, CudaBackend(module, CudaLoader(None, GPU, torch.bfloat16)), 64)
     model.allocate(2)
     gpu.launches = 0
     logits = model.forward(Batch.pack([Span([1, 2, 3], 0, [0], 2), Span([4], 7, [1], 1)]))
@@ -134,7 +136,7 @@ def no_compiler(*args):
         (("gpu", "capability", (7, 5)), {}, "capability 7.5.*--device cpu"),
         (("gpu", "free", 1000), {}, "needs 0.00 GB of GPU memory"),
         (("gpu", "free", 500_000), {}, "KV cache of 4096 tokens.*--kv-cache-tokens"),
-        (("gpu", "free", 10**9), {"quantize": "int8"}, "'int8' works on CPU only"),
+        (("gpu", "free", 10**9), {"kv_cache_dtype": "float32"}, "kv_cache_dtype works on CPU only"),
         ((torch.cuda, "is_available", bool), {}, "'cuda' is not available: torch"),
         ((rowwise, "silu_mul", no_compiler), {}, "Triton cannot run.*C compiler"),
         ((CudaModel, "__init__", out_of_memory), {}, "too little GPU memory for model"),

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
@@ -5,10 +7,9 @@ from safetensors.torch import load_file, save_file
 pytest.importorskip("triton", reason="Triton has no build for this platform, or is not installed")
 
 from tandem.workers.errors import StartupError
-from tandem.workers.models.base import Batch, Span, StatePlan
+from tandem.workers.models.base import Batch, Part, Span, StatePlan
 from tandem.workers.models.cuda import graphs
 from tandem.workers.models.cuda.model import CudaModel
-from tests.workers.checkpoint.quantization import writers
 from tests.workers.models import zoo
 from tests.workers.models.cuda.models import VOCAB, load, save_random
 
@@ -51,12 +52,42 @@ def test_packed_and_paged_logits_are_those_of_transformers(kind, tmp_path):
     torch.testing.assert_close(logits, torch.cat([b[-1:], a[3:]]), atol=1e-4, rtol=0)
 
 
-@pytest.mark.parametrize(("kind", "name"), [("mixtral", "GPTQ 4 act-order"), ("gemma2", "block FP8")])
-def test_a_quantized_checkpoint_is_widened_to_its_values(kind, name, tmp_path):
-    save_random(tmp_path / "original", kind, **(FUSED | THROUGH_TRANSFORMERS)[kind])
-    write = writers.layers_in((writers.LAYERS, name))
-    folders = writers.rewrite(tmp_path / "original", tmp_path, writers.FORMATS[name].config, write)
-    torch.testing.assert_close(zoo.logits_of(load(folders[0]), B), zoo.own_logits(folders[1], B), atol=1e-4, rtol=0)
+@pytest.mark.parametrize("name", ["llama4", "nemotron_h"])
+def test_experts_with_their_own_router_or_without_a_gate_have_their_classs_logits(folder_of, name):
+    torch.testing.assert_close(
+        zoo.logits_of(load(folder_of(name)), B), zoo.own_logits(folder_of(name), B), atol=2e-4, rtol=0
+    )
+
+
+@pytest.mark.parametrize(("kind", "settings"), [("llama", {}), ("llama", {"quantize": "int8"}), ("gpt2", {})])
+def test_logits_are_not_rounded_to_the_models_type(kind, settings, tmp_path):
+    module = save_random(tmp_path, kind, **(THROUGH_TRANSFORMERS.get(kind) or {"num_hidden_layers": 1}))
+    logits = zoo.logits_of(load(tmp_path, torch.float16, **settings), B)
+    assert logits.dtype == torch.float32 and (logits != logits.half()).float().mean() > 0.9
+    torch.testing.assert_close(logits, module(torch.tensor([B])).logits[0], atol=0.15 if settings else 0.03, rtol=0)
+
+
+@pytest.mark.parametrize("kind", ["llama", "gpt2"])
+def test_tokens_that_are_still_on_the_device_are_read_from_there(kind, tmp_path):
+    save_random(tmp_path, kind, **(THROUGH_TRANSFORMERS.get(kind) or {"num_hidden_layers": 1}))
+    expected = zoo.logits_of(model := load(tmp_path), [40, 3, 7])
+    batch = replace(Batch.pack([Span([40, -3, -1], 0, [0], 3)]), pending=torch.tensor([7, 9, 3]))
+    assert torch.equal(model.forward(batch), expected)
+
+
+def test_two_parts_give_the_bits_of_the_whole_and_the_hidden_states_of_transformers(tmp_path):
+    module, batch = save_random(tmp_path, "granite", **zoo.MULTIPLIERS), Batch.pack([Span(B, 0, [0], 2)])
+    parts = Part(aux_layers=(1,)), Part(range(1)), Part(range(1, 2))
+    whole, first, second = (load(tmp_path, torch.float16, part=part) for part in parts)
+    for model in (whole, first, second):
+        model.allocate(1)
+    output, passed = whole.run(batch), first.run(batch)
+    assert passed.logits.shape == (0, VOCAB)
+    assert zoo.same_bits(second.run(batch, passed.hidden_states[:, 0]).logits, output.logits)
+    expected = module(torch.tensor([B]), output_hidden_states=True).hidden_states[1][0]
+    torch.testing.assert_close(output.hidden_states[:, 0].float(), expected, atol=0.01, rtol=0)
+    with pytest.raises(ValueError, match=r"needs hidden states of shape \(3, 48\)"):
+        second.run(batch)
 
 
 def test_padding_and_what_earlier_batches_left_in_the_static_array_change_nothing(tmp_path, monkeypatch):
