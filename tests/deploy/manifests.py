@@ -10,7 +10,7 @@ import yaml
 
 from tests.deploy.tools import CHECKOUT, run, tool
 
-OVERLAYS = ["cpu", "gpu"]
+OVERLAYS = ["cpu", "gpu", "two-models"]
 COMPONENTS = ("tls", "shared-cache")
 
 

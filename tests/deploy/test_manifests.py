@@ -51,13 +51,16 @@ def allows(objects, pod, direction, peer, port):
 
 
 def test_rays_autoscaler_sees_one_worker_in_each_pod_and_none_on_the_head(objects):
-    wanted = Settings(**settings(objects))
+    models = Settings(**settings(objects)).served().values()
     cluster = the(objects, "RayCluster")
     head, workers = _derive_autoscaling_config_from_ray_cr(cluster)["available_node_types"].values()
     assert head["resources"]["CPU"] == 0
-    assert workers["resources"]["CPU"] == wanted.threads
-    assert workers["resources"].get("GPU", 0) == {"cpu": 0, "cuda": wanted.worker_gpus}[wanted.device]
-    assert (workers["min_workers"], workers["max_workers"]) == (wanted.workers, wanted.max_workers)
+    for wanted in models:
+        assert workers["resources"]["CPU"] == wanted.threads
+        assert workers["resources"].get("GPU", 0) == {"cpu": 0, "cuda": wanted.worker_gpus}[wanted.device]
+    least, most = [wanted.workers for wanted in models], [wanted.max_workers for wanted in models]
+    replacement = max(most) if len(models) > 1 else 0
+    assert (workers["min_workers"], workers["max_workers"]) == (sum(least), sum(most) + replacement)
 
 
 def test_the_ray_cluster_keeps_the_rules_that_kuberay_checks_and_its_schema_does_not(objects):
@@ -92,6 +95,13 @@ def test_a_change_of_settings_restarts_the_ray_cluster_as_well_as_the_gateways()
     for kind in ("RayCluster", "Deployment"):
         assert the(before, kind)["spec"] != the(after, kind)["spec"]
     assert the(after, "RayCluster")["spec"]["upgradeStrategy"] == the(after, "Deployment")["spec"]["strategy"]
+
+
+def test_with_two_models_a_change_of_settings_restarts_nothing():
+    before, after = render("two-models"), render("two-models", edits=(("settings.yaml", "1.7B", "360M"),))
+    assert [old["kind"] for old, new in zip(before, after, strict=True) if old != new] == ["ConfigMap"]
+    mounts = pods(after)["gateway"]["spec"]["containers"][0]["volumeMounts"]
+    assert not any("subPath" in mount for mount in mounts)  # the kubelet would never update such a file
 
 
 def test_the_gateways_variables_are_settings_and_its_grace_period_outlasts_the_drain(objects):

@@ -10,7 +10,7 @@ from tandem.cluster.settings import Settings
 from tests.deploy.image import context
 from tests.deploy.tools import CHECKOUT, run, tool
 
-both = pytest.mark.parametrize("name", ["local", "aws"])
+every_file = pytest.mark.parametrize("name", ["local", "aws", "two-models"])
 
 
 def cluster_file(name):
@@ -22,7 +22,7 @@ def settings(name):
     return Settings.load({}, CHECKOUT / cluster_file(name)["file_mounts"]["~/tandem/settings.yaml"])
 
 
-@both
+@every_file
 def test_the_file_passes_rays_own_schema(name):
     validate_config(cluster_file(name))
 
@@ -32,7 +32,7 @@ def test_the_schema_refuses_a_misspelt_key():
         validate_config(cluster_file("aws") | {"max_worker": 1})
 
 
-@both
+@every_file
 def test_ray_wants_a_token_and_none_of_its_open_defaults_is_left(name):
     config = cluster_file(name)
     assert config["auth_mode"] == "token"
@@ -60,7 +60,17 @@ def test_the_local_settings_ask_for_one_worker_on_each_host():
     assert settings("local").workers == 1 + len(cluster_file("local")["provider"]["worker_ips"])
 
 
-@both
+def test_two_models_differ_from_the_local_cluster_only_in_their_settings():
+    local, two = cluster_file("local"), cluster_file("two-models")
+    two["file_mounts"]["~/tandem/settings.yaml"] = local["file_mounts"]["~/tandem/settings.yaml"]
+    assert two == local
+    models = settings("two-models").served()
+    cores = settings("local").workers * settings("local").threads
+    spare = cores - sum(model.threads * (model.workers or 1) for model in models.values())
+    assert len(models) == 2 and all(model.threads <= spare for model in models.values())
+
+
+@every_file
 def test_every_node_installs_from_all_that_the_image_is_built_from(name):
     config = cluster_file(name)
     assert all((CHECKOUT / path).exists() for path in config["file_mounts"].values())

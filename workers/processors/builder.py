@@ -50,17 +50,22 @@ class ChainBuilder:
     def __init__(self, model_info: ModelInfo, registry: Registry) -> None:
         self.model_info = model_info
         self.registry = registry
-        self._vocabulary = vocabulary_of(model_info)
+        self.vocabulary = vocabulary_of(model_info)
+        self._guard = guard_of(self.vocabulary)
 
     def warm(self) -> None:
         """Build the vocabulary's tables now, so that the first constrained request does not wait for them."""
         self.build(Request(prompt_token_ids=(0,), regex=".*"))
-        self._vocabulary.prefix_tokens(b" ")
+        self.vocabulary.prefix_tokens(b" ")
 
     def warm_guard(self) -> None:
         """The same for `check`. If the guard cannot start now, the first constrained request tries again."""
         with suppress(OSError):
-            guard_of(self._vocabulary).start()
+            self._guard.start()
+
+    def stop_guard(self) -> None:
+        """End the guard's process, for a model that is no longer served."""
+        self._guard.stop()
 
     def check(self, request: Request) -> str:
         """Raise `InvalidRequest` for any error that can be found before the model runs. No plugin is built.
@@ -70,7 +75,7 @@ class ChainBuilder:
         for name, cls, params, _ in self._plan(request):
             if issubclass(cls, Guided) and _is_built_in(cls):
                 try:
-                    return cls.checked(self._vocabulary, params)
+                    return cls.checked(self.vocabulary, params)
                 except ValueError as error:
                     raise InvalidRequest(str(error), name) from None
                 except OSError as error:
@@ -102,7 +107,7 @@ class ChainBuilder:
         """
         shared = {each.order: each for each in (like.entries if like else ()) if each.built_in and each.processor.pure}
         ends = (*(() if request.ignore_eos else self.model_info.end_token_ids), *request.stop_token_ids)
-        info = RequestInfo(self._vocabulary, tuple(dict.fromkeys(ends)), layout, grammar)
+        info = RequestInfo(self.vocabulary, tuple(dict.fromkeys(ends)), layout, grammar)
         entries = [shared.get(planned[-1]) or self._entry(*planned, info) for planned in self._plan(request)]
         return Chain(with_thought(entries, info) if layout else entries)
 

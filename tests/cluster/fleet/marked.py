@@ -9,6 +9,7 @@ from pathlib import Path
 import yaml
 
 from benchmarks.support.free_engine import FreeEngine
+from benchmarks.support.server import ROOT, TANDEM, TIMEOUT
 from tandem.workers.errors import StartupError
 
 ENGINE = "tests.cluster.fleet.marked:MarkedEngine"
@@ -44,7 +45,5 @@ class Workshop:
         return self.file
 
     def apply(self, *flags, env=None):
-        from benchmarks.support.server import ROOT, TANDEM, TIMEOUT
-
         command = [*TANDEM, "apply", self.file, *flags]
         return subprocess.run(command, cwd=ROOT, env=env, capture_output=True, text=True, timeout=TIMEOUT)

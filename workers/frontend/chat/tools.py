@@ -15,7 +15,6 @@ from tandem.workers.frontend.chat.tool_grammar import ToolGrammar, tool_grammar
 from tandem.workers.processors.builder import ChainBuilder
 from tandem.workers.processors.grammar import compiler
 from tandem.workers.processors.strict_json import read_json
-from tandem.workers.processors.vocabulary import vocabulary_of
 from tandem.workers.request import Request, Tool
 
 _OPEN_ENDED = ("additionalProperties", "patternProperties", "minProperties", "$ref", "allOf", "anyOf", "oneOf")
@@ -58,7 +57,7 @@ def constrain(request: Request, layout: AnswerLayout, chains: ChainBuilder) -> t
     names = set(request.callable_tools)
     tools = [_callable(index, tool) for index, tool in enumerate(request.tools) if tool.name in names]
     loose = [each for each in tools if not each.tool.strict]
-    relaxed = compiler.relaxed(vocabulary_of(chains.model_info), [each.schema for each in loose])
+    relaxed = compiler.relaxed(chains.vocabulary, [each.schema for each in loose])
     for each, (schema, dropped) in zip(loose, relaxed, strict=True):
         each.schema, each.unenforced = schema, each.unenforced | set(dropped)
     required = request.tool_choice not in (None, "auto")

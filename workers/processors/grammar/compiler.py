@@ -7,6 +7,7 @@ from collections.abc import Callable, Hashable, Sequence
 from contextlib import suppress
 from functools import lru_cache
 from typing import Any, TypeVar
+from weakref import WeakValueDictionary
 
 from llguidance import LLMatcher
 
@@ -23,6 +24,8 @@ _ONE_TOKEN = re.compile(r"<\[([0-9]{1,9})(?:-\1)?\]>")
 
 T = TypeVar("T")
 Source = str | tuple[str, ...]
+
+_guards: WeakValueDictionary[Vocabulary, Guard] = WeakValueDictionary()
 
 
 class Compiled:
@@ -80,7 +83,9 @@ def compiled(vocabulary: Vocabulary, grammar: str) -> Compiled:
 
 @lru_cache(maxsize=4)
 def guard_of(vocabulary: Vocabulary) -> Guard:
-    return Guard(lambda: (vocabulary.grammar_tokens, SLICES, _token_table(vocabulary)))
+    """The same one for as long as anyone holds it, however many models there are."""
+    fresh = Guard(lambda: (vocabulary.grammar_tokens, SLICES, _token_table(vocabulary)))
+    return _guards.setdefault(vocabulary, fresh)
 
 
 @lru_cache(maxsize=CACHED_GRAMMARS)

@@ -54,6 +54,12 @@ class Guard:
                 weakref.finalize(self, _stop, *self._server)
             return self._server[1]
 
+    def stop(self) -> None:
+        with self._lock:
+            if self._server:
+                _stop(*self._server)
+                self._server = None
+
     def run(self, task: str, *arguments: Any) -> Any:
         """The result of that method of `guard_process.Tasks`. Raises its `ValueError`, `OverLimit` or `OSError`."""
         with holding(_children):

@@ -1,0 +1,27 @@
+apiVersion: kustomize.config.k8s.io/v1beta1
+kind: Kustomization
+
+namespace: tandem
+
+resources:
+  - ../../base
+
+components:
+  # - ../../components/tls
+  # - ../../components/shared-cache
+
+# Built from deploy/Dockerfile, with your plugins in it.
+images:
+  - name: tandem
+    newName: registry.example.com/tandem
+    newTag: 0.1.0
+
+configMapGenerator:
+  - name: tandem-settings
+    files: [settings.yaml]
+    # With a fixed name, new settings reach the pods as a file and restart nothing. `tandem apply` then applies them.
+    options: {disableNameSuffixHash: true}
+
+patches:
+  - path: workers.yaml
+    target: {kind: RayCluster}
