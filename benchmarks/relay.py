@@ -13,6 +13,7 @@ import tempfile
 import time
 from collections import Counter
 from pathlib import Path
+from typing import NamedTuple
 
 import grpc
 import psutil
@@ -67,15 +68,71 @@ def _listed(values: dict[str, float], scale: float, form: str) -> str:
     return ", ".join(f"{part} {form.format(value * scale)}" for part, value in values.items())
 
 
-async def latency(stub: InferenceStub, meter: Meter) -> None:
+async def first_token_waits(stub: InferenceStub, count: int) -> list[float]:
+    """In milliseconds, for one request at a time."""
     waits = []
-    for _ in range(200):
+    for _ in range(count):
         await asyncio.sleep(0.02)
         began = time.perf_counter()
         call = stub.GenerateStream(paced(1))
         await call.read()
         waits.append(1000 * (time.perf_counter() - began))
         await call.read()
+    return waits
+
+
+class Relayed(NamedTuple):
+    streams: int
+    pieces: float  # a second
+    messages: float  # a second
+    cpu: dict[str, float]  # microseconds for each message
+
+
+async def relay_streams(stub: InferenceStub, meter: Meter, per_second: int, seconds: float) -> Relayed:
+    """A gateway that falls behind joins pieces into fewer messages, so messages are the figure to compare."""
+    counts: Counter[str] = Counter()
+
+    async def read(request: pb.GenerateRequest) -> None:
+        async for message in stub.GenerateStream(request):
+            counts["messages"] += 1
+            counts["pieces"] += len(message.choices[0].token_ids)
+
+    async def held() -> int:
+        return (await stub.GetStatus(pb.GetStatusRequest())).workers[0].running_requests
+
+    readers = asyncio.gather(*(read(paced(1000, 1 / per_second)) for _ in range(STREAMS)))
+    while await held() < STREAMS and not readers.done():
+        await asyncio.sleep(0.25)
+    await asyncio.sleep(seconds / 3)
+    counts.clear()
+    meter.lap()
+    await asyncio.sleep(seconds)
+    (seconds, cpu), pieces, messages = meter.lap(), counts["pieces"], counts["messages"]
+    streams = await held()
+    readers.cancel()
+    with contextlib.suppress(asyncio.CancelledError):
+        await readers
+    while await held():
+        await asyncio.sleep(0.25)
+    return Relayed(streams, pieces / seconds, messages / seconds, {part: 1e6 * cpu[part] / messages for part in cpu})
+
+
+async def ask_briefly(stub: InferenceStub, count: int) -> None:
+    """That many requests of a few tokens, 50 at a time. Every tenth client leaves."""
+
+    async def ask() -> None:
+        for index in range(count // 50):
+            call = stub.GenerateStream(paced(4) if index % 10 else paced(500, 0.05))
+            async for _ in call:
+                if index % 10 == 0:
+                    call.cancel()
+                    break
+
+    await asyncio.gather(*(ask() for _ in range(50)))
+
+
+async def latency(stub: InferenceStub, meter: Meter) -> None:
+    waits = await first_token_waits(stub, 200)
     p99 = statistics.quantiles(waits, n=100)[98]
     print(f"TTFT of an idle server: median {statistics.median(waits):.1f} ms, p99 {p99:.1f} ms")
 
@@ -93,53 +150,20 @@ async def overhead(stub: InferenceStub, meter: Meter) -> None:
 
 
 async def throughput(stub: InferenceStub, meter: Meter) -> None:
-    """A gateway that falls behind joins pieces into fewer messages, so messages are the figure to compare."""
-    counts: Counter[str] = Counter()
-
-    async def read(request: pb.GenerateRequest) -> None:
-        async for message in stub.GenerateStream(request):
-            counts["messages"] += 1
-            counts["pieces"] += len(message.choices[0].token_ids)
-
-    async def held() -> int:
-        return (await stub.GetStatus(pb.GetStatusRequest())).workers[0].running_requests
-
     for per_second in (6, 12):
-        readers = asyncio.gather(*(read(paced(1000, 1 / per_second)) for _ in range(STREAMS)))
-        while await held() < STREAMS and not readers.done():
-            await asyncio.sleep(0.5)
-        await asyncio.sleep(2)
-        counts.clear()
-        meter.lap()
-        await asyncio.sleep(6)
-        (seconds, cpu), pieces, messages = meter.lap(), counts["pieces"], counts["messages"]
-        streams = await held()
-        readers.cancel()
-        with contextlib.suppress(asyncio.CancelledError):
-            await readers
-        while await held():
-            await asyncio.sleep(0.5)
+        streams, pieces, messages, cpu = await relay_streams(stub, meter, per_second, 6)
         print(
             f"{streams} streams at once, {per_second * STREAMS} pieces a second offered: "
-            f"{pieces / seconds:.0f} relayed in {messages / seconds:.0f} messages; "
-            f"CPU per message: {_listed(cpu, 1e6 / messages, '{:.0f} us')}"
+            f"{pieces:.0f} relayed in {messages:.0f} messages; CPU per message: {_listed(cpu, 1, '{:.0f} us')}"
         )
 
 
 async def memory(stub: InferenceStub, meter: Meter) -> None:
-    async def ask(count: int) -> None:
-        for index in range(count):
-            call = stub.GenerateStream(paced(4) if index % 10 else paced(500, 0.05))
-            async for _ in call:
-                if index % 10 == 0:  # every tenth client leaves
-                    call.cancel()
-                    break
-
-    await asyncio.gather(*(ask(40) for _ in range(50)))
+    await ask_briefly(stub, 2000)
     print(f"memory when warm: {_listed(meter.megabytes(), 1, '{:.1f} MB')}")
     meter.lap()
     for quarter in range(1, 5):
-        await asyncio.gather(*(ask(REQUESTS // 200) for _ in range(50)))
+        await ask_briefly(stub, REQUESTS // 4)
         print(f"after {quarter * REQUESTS // 4} more requests: {_listed(meter.megabytes(), 1, '{:.1f} MB')}")
     seconds, cpu = meter.lap()
     print(f"{REQUESTS / seconds:.0f} requests a second; CPU per request: {_listed(cpu, 1e6 / REQUESTS, '{:.0f} us')}")
@@ -155,19 +179,21 @@ async def run(server: Server, names: list[str]) -> None:
             await MEASURES[name](InferenceStub(channel), Meter(server))
 
 
-def main() -> None:
+def free_flags(folder: str) -> tuple[object, ...]:
     from tandem.testing.tiny_model import write_tiny_model
 
+    return "--model", write_tiny_model(Path(folder)), "--engine", free_engine.NAME, "--max-sequences", STREAMS
+
+
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("measures", nargs="*", metavar="MEASURE", help=f"Any of {', '.join(MEASURES)}. Default: all.")
     names = parser.parse_args().measures or list(MEASURES)
     if unknown := set(names) - MEASURES.keys():
         parser.error(f"no such measure: {', '.join(sorted(unknown))}")
     print(f"{psutil.cpu_count()} cores, load average {psutil.getloadavg()[0]:.1f}")
-    with tempfile.TemporaryDirectory() as folder:
-        flags = ("--model", write_tiny_model(Path(folder)), "--engine", free_engine.NAME, "--max-sequences", STREAMS)
-        with Server(*flags) as server:
-            asyncio.run(run(server, names))
+    with tempfile.TemporaryDirectory() as folder, Server(*free_flags(folder)) as server:
+        asyncio.run(run(server, names))
 
 
 if __name__ == "__main__":

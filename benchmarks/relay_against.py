@@ -1,0 +1,89 @@
+"""The relay benchmark on this checkout and on another, in turns within one run.
+
+    python -m benchmarks.relay_against CHECKOUT [--rounds 4]
+
+Both servers stay up, one client drives each in turn, and the order is reversed in every round. The output has each
+figure's median on both sides, and the median and the range of the rounds' ratios.
+"""
+
+import argparse
+import asyncio
+import contextlib
+import statistics
+import tempfile
+from pathlib import Path
+
+import grpc
+
+from benchmarks.relay import STREAMS, Meter, ask_briefly, first_token_waits, free_flags, relay_streams
+from benchmarks.support.server import ROOT, Server
+from tandem.cluster import wire
+from tandem.protos.inference_pb2_grpc import InferenceStub
+
+REQUESTS = 1000
+STREAM_SECONDS = 2.5
+PARTS = ("gateway", "router")
+
+Figures = dict[str, float]
+
+
+async def idle(stub: InferenceStub, meter: Meter) -> Figures:
+    return {"TTFT when idle, ms": statistics.median(await first_token_waits(stub, 30))}
+
+
+async def requests(stub: InferenceStub, meter: Meter) -> Figures:
+    meter.lap()
+    await ask_briefly(stub, REQUESTS)
+    seconds, cpu = meter.lap()
+    costs = {f"{part}, us per request": 1e6 * cpu[part] / REQUESTS for part in PARTS}
+    return {"requests a second": REQUESTS / seconds} | costs
+
+
+async def streams(stub: InferenceStub, meter: Meter) -> Figures:
+    relayed = await relay_streams(stub, meter, 6, STREAM_SECONDS)
+    costs = {f"{part}, us per message": relayed.cpu[part] for part in PARTS}
+    return {f"messages a second, of {6 * STREAMS} offered": relayed.messages} | costs
+
+
+async def saturated(stub: InferenceStub, meter: Meter) -> Figures:
+    relayed = await relay_streams(stub, meter, 12, STREAM_SECONDS)
+    return {f"messages a second, of {12 * STREAMS} offered": relayed.messages}
+
+
+async def compare(servers: list[Server], rounds: int) -> dict[str, list[list[float]]]:
+    """Each figure's values, by server and then by round."""
+    values: dict[str, list[list[float]]] = {}
+    async with contextlib.AsyncExitStack() as stack:
+        sides = []
+        for index, server in enumerate(servers):
+            channel = await stack.enter_async_context(grpc.aio.insecure_channel(server.grpc, wire.CHANNEL_OPTIONS))
+            await ask_briefly(stub := InferenceStub(channel), REQUESTS // 2)
+            sides.append((index, stub, Meter(server)))
+        for _ in range(rounds):
+            for measure in (idle, requests, streams, saturated):
+                for index, stub, meter in sides:
+                    for name, value in (await measure(stub, meter)).items():
+                        values.setdefault(name, [[], []])[index].append(value)
+            sides.reverse()
+    return values
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("checkout", type=Path, help="The other one. It must have this benchmark's engine.")
+    parser.add_argument("--rounds", type=int, default=4)
+    options = parser.parse_args()
+    with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
+        flags, servers = free_flags(folder), []
+        for root in (ROOT, options.checkout.resolve()):
+            servers.append(stack.push(Server(*flags, prefix=("env", "-C", root), env={"PYTHONPATH": str(root)})))
+        values = asyncio.run(compare([server.wait_ready() for server in servers], options.rounds))
+    print(f"{'':40}{'here':>9}{'other':>9}  here / other")
+    for name, (here, other) in values.items():
+        ratios = [ours / theirs for ours, theirs in zip(here, other, strict=True)]
+        medians = "".join(f"{statistics.median(side):9.1f}" for side in (here, other))
+        print(f"{name:40}{medians}  {statistics.median(ratios):.3f} ({min(ratios):.2f} to {max(ratios):.2f})")
+
+
+if __name__ == "__main__":
+    main()
