@@ -54,7 +54,7 @@ class ModelSettings(EngineConfig):
     def spec(self) -> Spec:
         """A path is given in full, since workers and other gateways start in other folders."""
         spec = self.model_dump(mode="json", include=set(ModelSettings.model_fields))
-        for name, source in (("model", self.model), ("draft", self.draft_model)):
+        for name, source in (("model", self.model), ("draft", self.draft_model), ("chat_template", self.chat_template)):
             if source and is_local(source):
                 spec[name] = os.path.abspath(os.path.expanduser(source))
         return spec if "memory_share" in self.model_fields_set else spec | {"memory_share": None}

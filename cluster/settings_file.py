@@ -1,5 +1,6 @@
 """The YAML file of settings. Values stay text, so each is read by its setting's type and not by YAML's rules."""
 
+import os
 from collections.abc import Collection, Iterator, Mapping
 from difflib import get_close_matches
 from pathlib import Path
@@ -23,7 +24,7 @@ class _Fault(Exception):
 def read_settings(path: Path, known: Mapping[str, FieldInfo]) -> dict[str, Any]:
     """The file's settings by name. A key may have hyphens, as its flag has; one with no value is left out."""
     try:
-        content = path.expanduser().read_bytes()
+        content = Path(os.path.expanduser(path)).read_bytes()
         if not content.strip():
             raise StartupError(f"config file {path} is empty: write at least a comment in it, or leave it out")
         root = yaml.compose(content, yaml.SafeLoader)

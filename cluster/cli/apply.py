@@ -10,7 +10,7 @@ import typer
 
 from tandem import __version__
 from tandem.cluster.cli.serve import run_and_exit
-from tandem.cluster.cli.stop import Name, ray_option
+from tandem.cluster.cli.stop import Name, ignore_client_key, ray_option
 from tandem.cluster.cli.terminal import as_text
 from tandem.cluster.model_settings import CHANGE_TIMEOUT, FleetSettings
 from tandem.cluster.settings import GatewaySettings, Settings
@@ -33,6 +33,7 @@ def apply(
     name: Name = None,
 ) -> None:
     """Add, remove, resize or replace the models of a running deployment. No request fails for it."""
+    ignore_client_key()
     from_file = read_settings(file, Settings.model_fields)
     settings = Settings.combine({"address": address, "name": name}, from_file)
     if own := [key for key in from_file if key in GatewaySettings.model_fields and key not in ("address", "name")]:

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import hashlib
 import logging
 import threading
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from tandem.cluster.engine_class import DEFAULT_ENGINE, EngineCapabilities
@@ -36,6 +38,13 @@ class ModelFiles:
 
     def fingerprint(self, model: str) -> str:
         return fingerprint(model)
+
+    def template_digest(self, path: str) -> str:
+        """Empty if the file cannot be read, which whatever loads it reports."""
+        try:
+            return hashlib.sha256(Path(path).read_bytes()).hexdigest()[:16]
+        except (OSError, ValueError):
+            return ""
 
     def preload(self, config: EngineConfig) -> None:
         """Do the work of a `load` that is about to come."""

@@ -20,6 +20,7 @@ class Generation:
     spec: Spec
     config: DeploymentConfig
     weights: str  # their fingerprint, if they lie at a path
+    template: str = ""  # a digest of the file that `chat_template` names
 
     @property
     def id(self) -> str:
@@ -70,7 +71,8 @@ class Planner:
             with naming(name if current or len(specs) > 1 else ""):
                 placement = place(settings, self.nodes, [other for other in wanted.values() if other is not settings])
                 weights = self.files.fingerprint(settings.model)
-                if old and _keeps_workers(old, specs[name], placement, weights):
+                template = self.files.template_digest(settings.chat_template) if settings.chat_template else ""
+                if old and _has_same_files(old, weights, template) and _keeps_workers(old, specs[name], placement):
                     generations.append(_resized(old, specs[name], settings, placement, number))
                     continue
                 if old and all(old.spec[key] == specs[name][key] for key in ("model", "revision")):
@@ -80,7 +82,7 @@ class Planner:
             config = replace(
                 config, generation=f"{self.deployment_id}-{number}-{index}", initial_workers=sizes.get(name, 0)
             )
-            generations.append(Generation(name, specs[name], config, weights))
+            generations.append(Generation(name, specs[name], config, weights, template))
         if not self.gateway.address:
             _check_gpus([generation.config.placement for generation in generations], self.nodes[0].get("GPU", 0))
         return Plan(number, tuple(generations))
@@ -99,8 +101,13 @@ def _changed(old: Spec, new: Spec) -> list[str]:
     return [key for key in new if old.get(key) != new[key]]
 
 
-def _keeps_workers(old: Generation, spec: Spec, placement: Placement, weights: str) -> bool:
-    if not RESIZABLE.issuperset(_changed(old.spec, spec)) or (weights and old.weights and weights != old.weights):
+def _has_same_files(old: Generation, weights: str, template: str) -> bool:
+    """As far as this gateway can tell: it need not have the weights."""
+    return all(was == now for was, now in ((old.weights, weights), (old.template, template)) if was and now)
+
+
+def _keeps_workers(old: Generation, spec: Spec, placement: Placement) -> bool:
+    if not RESIZABLE.issuperset(_changed(old.spec, spec)):
         return False
     # Ray reserves a cluster's cores. On a private Ray nothing does, so more workers must each have fewer threads.
     kept = old.config.placement
@@ -137,10 +144,14 @@ def describe(before: Plan, after: Plan) -> list[str]:
             lines.append(f"{new.name}: added")
         elif new != old:
             changed = _changed(old.spec, new.spec)
-            reasons = [f"{key} from {quote(old.spec[key])} to {quote(new.spec[key])}" for key in changed]
+            reasons = [f"{key} from {_shown(old.spec[key])} to {_shown(new.spec[key])}" for key in changed]
             verb = "resized" if new.id == old.id else "replaced"
             lines.append(f"{new.name}: {verb} ({', '.join(reasons) or 'its files have changed'})")
     lines += [f"{name}: removed" for name in before.by_name if name not in after.by_name]
     if (first := after.generations[0].name) != before.generations[0].name and len(after.generations) > 1:
         lines.append(f"{first}: is now the default")
     return lines
+
+
+def _shown(value: object) -> str:
+    return "unset" if value is None else quote(value)

@@ -84,7 +84,7 @@ class ServedModel:
         self._light_executor = ThreadPoolExecutor(2, "preprocessor")
         self._heavy_executor = ThreadPoolExecutor(2, "heavy-preprocessor")
         self._guard_executor = ThreadPoolExecutor(2 * guard.MAX_CHILDREN, "constraint-preprocessor")
-        self._guard_executor.submit(preprocessor.chains.warm_guard)
+        self._warming = self._guard_executor.submit(preprocessor.chains.warm_guard)
 
     @property
     def is_idle(self) -> bool:
@@ -164,8 +164,13 @@ class ServedModel:
 
     def close(self) -> None:
         """For a model that is idle, and that no request can name any more."""
+        self._guard_executor.submit(self._stop_guard)
         for executor in (self._light_executor, self._heavy_executor, self._guard_executor):
             executor.shutdown(wait=False)
+
+    def _stop_guard(self) -> None:
+        self._warming.exception()  # waits, or the process could start after this
+        self.preprocessor.chains.stop_guard()
 
     async def _begin(self, request: Request) -> tuple[JobProgress, datetime]:
         """With the time that the chat template saw."""

@@ -60,8 +60,9 @@ async def _serve(settings: Settings, source: Source) -> None:
     with listen(settings.host, settings.http_port, "--http-port") as listener, contextlib.ExitStack() as stack:
         private = None
         if not settings.address:
-            # Ray starts one process per CPU ahead of need: here one for each router, and one for each worker.
-            private = PrivateRay(num_cpus=sum((model.workers or 1) + 1 for model in settings.served().values()))
+            # Ray starts one process per CPU ahead of need: here one for each router, and for each worker or stage.
+            models = settings.served().values()
+            private = PrivateRay(num_cpus=sum((each.workers or 1) * each.pipeline_parallel_size + 1 for each in models))
             stack.callback(private.stop)
             os.environ.update(private.environment)
         await _Server(settings, source, private, signals, hangup, tls, listener).run()
@@ -175,8 +176,8 @@ class _Server:
             log.info("SIGHUP: reading %s", self._source.file)
             try:
                 settings = await in_thread(Settings.load, *self._source)
-            except StartupError as error:
-                log.error("SIGHUP: nothing was changed: %s", error)
+            except Exception as error:  # no file may end a server that is serving
+                log.error("SIGHUP: nothing was changed: %s", error, exc_info=not isinstance(error, StartupError))
                 continue
             before, now = dict(self._settings), dict(settings)
             if own := [key for key in GatewaySettings.model_fields if now[key] != before[key]]:
@@ -195,7 +196,8 @@ class _Server:
     async def _drain_on_signal(self) -> None:
         number = await self._signals.get()
         log.info("%s: shutting down", number.name)
-        delay = self._settings.drain_delay if number == signal.SIGTERM and self._ready else 0
+        has_traffic = self._ready or self._gateway.ready  # one model may serve while another has yet to start
+        delay = self._settings.drain_delay if number == signal.SIGTERM and has_traffic else 0
         await race(self._gateway.drain(delay), asyncio.sleep(delay + self._settings.drain_timeout), self._signals.get())
 
     async def _remove_failed_deployment(self) -> None:

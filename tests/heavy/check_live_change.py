@@ -3,6 +3,7 @@
 import os
 import shutil
 import signal
+import socket
 import subprocess
 
 import pytest
@@ -10,8 +11,8 @@ import pytest
 from benchmarks.support.free_engine import ask, expected
 from benchmarks.support.server import ROOT, TANDEM, TIMEOUT, Server, is_running, until, whole
 from tandem.cluster.private_ray import PrivateRay
-from tests.cluster.fleet.marked import Workshop
-from tests.cluster.fleet.test_fleet import mark_of, pids
+from tests.cluster.fleet.marked import STUCK, Workshop
+from tests.cluster.fleet.test_fleet import mark_of, pids, post
 
 CPUS = 3
 
@@ -21,8 +22,8 @@ class Scenario:
         self.shop, self.env, self.servers = shop, os.environ | ray.environment, []
         self._ray = ray
 
-    def gateway(self, file):
-        self.servers.append(Server("--config", file, env=self._ray.environment))
+    def gateway(self, file, *flags):
+        self.servers.append(Server("--config", file, *flags, env=self._ray.environment))
         return self.servers[-1]
 
     def apply(self, *flags, **models):
@@ -120,3 +121,17 @@ def test_stop_ends_every_model_and_every_gateway(scenario):
     assert [server.process.wait(TIMEOUT) for server in live] == [0, 0]
     until(lambda: not any(map(is_running, workers)))
     assert "no deployment is named 'default'" in scenario.shop.apply(env=scenario.env).stderr
+
+
+def test_a_model_that_never_starts_leaves_the_other_its_requests_and_its_drain_delay(scenario):
+    shop = scenario.shop
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    file = shop.write(chat=shop.model(1), stuck=shop.model(STUCK))
+    server = scenario.gateway(file, "--http-port", port, "--drain-delay", TIMEOUT)
+    server.http = f"http://127.0.0.1:{port}"
+    until(lambda: "chat: worker-" in server.log() and server.get("/readyz")[0] == 200)
+    assert server.get("/readyz?model=stuck")[0] == 503
+    server.process.send_signal(signal.SIGTERM)
+    until(lambda: server.get("/readyz")[0] == 503)
+    assert post(server, "/v1/completions", model="chat", prompt="a", max_tokens=2)[0] == 200

@@ -3,6 +3,7 @@
 import json
 import shutil
 import subprocess
+import threading
 from dataclasses import replace
 from pathlib import Path
 
@@ -14,6 +15,7 @@ from tandem.workers.errors import StartupError
 
 ENGINE = "tests.cluster.fleet.marked:MarkedEngine"
 BROKEN = -1  # the mark of a model that the gateway can load, and no worker
+STUCK = -2  # and of one that a worker never finishes loading
 
 
 class MarkedEngine(FreeEngine):
@@ -22,6 +24,8 @@ class MarkedEngine(FreeEngine):
         self.mark = json.loads(Path(config.model, "generation_config.json").read_text())["mark"]
         if self.mark == BROKEN:
             raise StartupError("these weights are broken")
+        if self.mark == STUCK:
+            threading.Event().wait()
 
     def add(self, job):
         super().add(replace(job, request=job.request.model_copy(update={"seed": self.mark})))

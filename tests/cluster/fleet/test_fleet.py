@@ -1,5 +1,6 @@
 """One server's life with several models, in order."""
 
+import contextlib
 import json
 import os
 import signal
@@ -8,6 +9,7 @@ import urllib.request
 import uuid
 
 import grpc
+import psutil
 import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
@@ -41,6 +43,14 @@ def mark_of(server, model):
 
 def pids(server, model=None):
     return [worker.pid for worker in server.stub.GetStatus(pb.GetStatusRequest(model=model)).workers]
+
+
+def count(server, command):
+    found = 0
+    for process in server.processes():
+        with contextlib.suppress(psutil.Error):
+            found += command in " ".join(process.cmdline())
+    return found
 
 
 def health(server, model):
@@ -90,6 +100,14 @@ def test_every_call_of_the_client_lists_the_names_for_a_wrong_one(server):
                 call("large")
 
 
+def test_a_request_that_names_the_folder_of_a_model_does_not_load_it(server, shop):
+    folder, before = shop.model(4)["model"], pids(server)
+    assert server.stub.Generate.future(ask(model=folder)).code() == grpc.StatusCode.INVALID_ARGUMENT
+    assert post(server, "/v1/completions", model=folder, prompt="a")[0] == 404
+    assert server.get(f"/v1/models/{folder}")[0] == 404
+    assert pids(server) == before
+
+
 def test_one_models_overload_or_lost_worker_leaves_the_other_alone(server):
     held = server.stub.GenerateStream(ask(2, pace=100, model="small"))
     first = next(held)
@@ -132,13 +150,16 @@ def test_a_stream_ends_on_the_weights_that_it_began_with_even_if_it_fails_over_a
     os.kill(old, signal.SIGKILL)
     assert whole([first, *held]).choices[0].token_ids == expected([5], 2, 1)
     until(lambda: len(server.status().models) == 1)
-    until(lambda: sum(each.cmdline()[0].startswith("ray::Worker") for each in server.processes()) == 1)
+    until(lambda: (count(server, "ray::Worker"), count(server, "guard_process")) == (1, 1), "old processes to end")
 
 
 def test_a_resize_keeps_the_workers_that_there_are(server, shop):
     [kept] = pids(server)
     shop.write(chat=shop.model(3, workers=2))
-    done = shop.apply()  # the server's --heartbeat-timeout still counts, so that is no difference
-    assert (done.returncode, done.stdout) == (0, "chat: resized (workers from None to 2)\n"), done.stderr
+    shop.file.write_text(shop.file.read_text() + "api_key_file: key\ncors_origins: [http://localhost:3000]\n")
+    # The server's --heartbeat-timeout still counts, so that is no difference.
+    done = shop.apply(env=os.environ | {"TANDEM_API_KEY": "that of a client"})
+    assert "not applied, since a gateway reads them only when it starts: api_key_file, cors_origins" in done.stderr
+    assert (done.returncode, done.stdout) == (0, "chat: resized (workers from unset to 2)\n"), done.stderr
     assert kept in [worker.pid for worker in server.ready_workers(2)]
     assert "Traceback" not in server.log()

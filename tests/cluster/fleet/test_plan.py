@@ -4,13 +4,14 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from tandem.cluster.fleet.model_files import ModelFiles
 from tandem.cluster.fleet.plan import Planner, describe
 from tandem.cluster.model_settings import RESIZABLE, FleetSettings
 from tandem.cluster.settings import Settings
 from tandem.workers.errors import StartupError
 
 
-class Files:
+class Files(ModelFiles):
     """A hub whose main branch moves at every look, and a disk."""
 
     def __init__(self):
@@ -44,8 +45,8 @@ def test_a_change_touches_only_the_models_that_differ_and_says_how():
     before = history.then(a={}, b={}, c={}, d={})
     after = history.then(b={"quantize": "int8"}, a={}, c={"workers": 2}, e={}, sizes={"b": 3})
     assert history.lines == [
-        "b: replaced (quantize from None to 'int8')",
-        "c: resized (workers from None to 2)",
+        "b: replaced (quantize from unset to 'int8')",
+        "c: resized (workers from unset to 2)",
         "e: added",
         "d: removed",
         "b: is now the default",
@@ -67,6 +68,18 @@ def test_new_weights_at_the_same_path_replace_the_model():
     history.then(a={})
     history.files.weights = "second"
     history.then(a={})
+    assert history.lines == ["a: replaced (its files have changed)"]
+
+
+def test_a_chat_template_is_found_from_any_folder_and_an_edit_of_it_replaces_the_model(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    history, template = History(), tmp_path / "chat.jinja"
+    template.write_text("{{ messages }}")
+    assert history.then(a={"chat_template": "chat.jinja"})["a"].engine_config["chat_template"] == str(template)
+    history.then(a={"chat_template": "chat.jinja"})
+    assert history.lines == []
+    template.write_text("{{ messages }}!")
+    history.then(a={"chat_template": "chat.jinja"})
     assert history.lines == ["a: replaced (its files have changed)"]
 
 
