@@ -13,7 +13,7 @@ from tandem.cluster.model_settings import ModelSettings
 from tandem.workers.errors import StartupError, quote
 from tandem.workers.fields import plain_type
 
-_NULL = "tag:yaml.org,2002:null"
+_NULL, _MERGE = "tag:yaml.org,2002:null", "tag:yaml.org,2002:merge"
 
 
 class _Fault(Exception):
@@ -39,6 +39,8 @@ def read_settings(path: Path, known: Mapping[str, FieldInfo]) -> dict[str, Any]:
         problem = ", ".join(filter(None, [error.context, error.problem]))
         if "\N{NO-BREAK SPACE}".encode() in content:
             problem += " (the file holds a no-break space: type a plain one)"
+        elif error.context == "while scanning an alias":
+            problem += " (write a * in quotes)"
         raise StartupError(f"{path}, line {line}: not valid YAML: {problem}") from None
     except (yaml.YAMLError, RecursionError):
         raise StartupError(f"{path} is not YAML text: save it as UTF-8") from None
@@ -89,16 +91,24 @@ def _models(key: yaml.Node, node: yaml.Node, outer: Collection[str]) -> dict[str
 
 
 def _entries(node: yaml.Node) -> Iterator[tuple[yaml.Node, yaml.Node]]:
+    """A mapping's own, and then those that `<<: *anchor` adds."""
     if not isinstance(node, yaml.MappingNode):
         raise _Fault(node, "expected lines of the form 'name: value'")
-    seen = set()
+    seen, merged = set(), []
     for key, value in node.value:
         if not isinstance(key, yaml.ScalarNode):
             raise _Fault(key, "expected a plain name before the colon")
         if key.value in seen:
             raise _Fault(key, f"{quote(key.value)} is set twice: keep one")
         seen.add(key.value)
-        yield key, value
+        if key.tag == _MERGE:
+            merged = value.value if isinstance(value, yaml.SequenceNode) else [value]
+        else:
+            yield key, value
+    for key, value in (entry for source in merged for entry in _entries(source)):
+        if key.value not in seen:
+            seen.add(key.value)
+            yield key, value
 
 
 def _text(key: yaml.Node, value: yaml.Node) -> str:

@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import signal
 import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -40,6 +41,7 @@ def apply(
         _tell(f"not applied, since a gateway reads them only when it starts: {', '.join(own)}")
 
     def work() -> None:
+        os.environ["RAY_DISABLE_FAILURE_SIGNAL_HANDLER"] = "1"  # or Ray reports SIGTERM as a crash
         ray_address = settings.address or _private_address(settings.name, file) or "auto"
 
         from tandem.cluster.fleet.apply import Applier
@@ -60,9 +62,12 @@ def apply(
 
 
 async def _follow(applier: "Applier", wanted: FleetSettings, timeout: float) -> list[str]:
+    task = asyncio.current_task()
+    assert task
+    asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, task.cancel)
     try:
         return await applier.apply(wanted, timeout)
-    except asyncio.CancelledError:  # Ctrl-C
+    except asyncio.CancelledError:  # Ctrl-C or SIGTERM
         withdrawn = await applier.withdraw()
         raise TandemError(f"interrupted: {'nothing was changed' if withdrawn else 'the change is applied'}") from None
 

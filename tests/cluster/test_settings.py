@@ -180,6 +180,12 @@ def test_top_level_settings_are_each_models_defaults_wherever_they_come_from(fro
     }
 
 
+def test_a_model_may_take_the_settings_of_another_through_a_merge_key(from_file):
+    text = "models:\n  a: &a {model: x, threads: 2}\n  b: &b {model: y, <<: *a}\n  c: {<<: [*b, *a], threads: 3}\n"
+    served = {name: (model.model, model.threads) for name, model in from_file(text).served().items()}
+    assert served == {"a": ("x", 2), "b": ("y", 2), "c": ("y", 3)}
+
+
 def test_one_model_is_named_as_it_was_typed_unless_it_is_given_a_name(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path.parent)
     assert {name: spec["model"] for name, spec in Settings(model=tmp_path.name).specs().items()} == {
@@ -203,6 +209,7 @@ def test_one_model_is_named_as_it_was_typed_unless_it_is_given_a_name(tmp_path, 
             "models.chat.workers: Input should be greater than or equal to 1",
         ),
         ("workers: 3\nmodels:\n  chat: {model: a, max_workers: 2}\n", "models.chat: max_workers: must be at least"),
+        ("models:\n  chat: a\ncors_origins: [*]\n", "(write a * in quotes)"),
         ("models:\n  chat: {workers: 1}\n", "models.chat: needs a model"),
         ("model: b\nmodels:\n  chat: a\n", "model: 'b' would not be served"),
         ("served_model_name: b\nmodels:\n  chat: a\n", "served_model_name: each key under models is a name"),

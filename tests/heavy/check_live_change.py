@@ -89,17 +89,18 @@ def test_a_change_that_finds_no_room_times_out_and_says_what_it_waited_for(scena
     until(lambda: pids(scenario.servers[0]) == before)
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
 def test_ctrl_c_withdraws_a_change_and_the_gateways_finish_one_whose_command_was_killed(scenario, number):
     one, shop = scenario.servers[0], scenario.shop
     command = [*TANDEM, "apply", shop.write(chat=shop.model(3), extra=shop.model(5))]
+    withdrawn = one.log().count("it was withdrawn")
     with subprocess.Popen(command, cwd=ROOT, env=scenario.env, stderr=subprocess.PIPE, text=True) as applying:
         assert applying.stderr.readline()
         applying.send_signal(number)
         rest = applying.stderr.read()
-    if number == signal.SIGINT:
+    if number != signal.SIGKILL:
         assert (applying.returncode, rest.splitlines()[-1]) == (1, "Error: interrupted: nothing was changed")
-        until(lambda: "it was withdrawn" in one.log())
+        until(lambda: one.log().count("it was withdrawn") > withdrawn)
     else:
         until(lambda: one.get("/readyz?model=extra")[0] == 200)
         assert mark_of(one, "extra") == 5
