@@ -15,7 +15,7 @@ from pathlib import Path
 
 import grpc
 
-from benchmarks.relay import STREAMS, Meter, ask_briefly, first_token_waits, free_flags, relay_streams
+from benchmarks.relay import STREAMS, Meter, ask_briefly, first_token_waits, free_flags, paced, relay_streams
 from benchmarks.support.server import ROOT, Server
 from tandem.cluster import wire
 from tandem.protos.inference_pb2_grpc import InferenceStub
@@ -29,6 +29,13 @@ Figures = dict[str, float]
 
 async def idle(stub: InferenceStub, meter: Meter) -> Figures:
     return {"TTFT when idle, ms": statistics.median(await first_token_waits(stub, 30))}
+
+
+async def reports(stub: InferenceStub, meter: Meter) -> Figures:
+    """One fast stream, so that each report holds one piece."""
+    meter.lap()
+    messages = len([message async for message in stub.GenerateStream(paced(200, 0.004))])
+    return {"router, us per report": 1e6 * meter.lap()[1]["router"] / messages}
 
 
 async def requests(stub: InferenceStub, meter: Meter) -> Figures:
@@ -60,7 +67,7 @@ async def compare(servers: list[Server], rounds: int) -> dict[str, list[list[flo
             await ask_briefly(stub := InferenceStub(channel), REQUESTS // 2)
             sides.append((index, stub, Meter(server)))
         for _ in range(rounds):
-            for measure in (idle, requests, streams, saturated):
+            for measure in (idle, reports, requests, streams, saturated):
                 for index, stub, meter in sides:
                     for name, value in (await measure(stub, meter)).items():
                         values.setdefault(name, [[], []])[index].append(value)
