@@ -1,6 +1,6 @@
 """Steady load on two models, while `tandem apply` replaces one and adds a third.
 
-    python -m benchmarks.live_change [--gateways 2] [--streams 16] [--models OLD NEW KEPT ADDED]
+    python -m benchmarks.live_change [--gateways 2] [--streams 16] [--rest 2] [--models OLD NEW KEPT ADDED]
 
 Every answer must equal, in tokens and logprobs, the one that `tandem.LLM` gives on the old weights or on the new. A
 request sent before the change must get the old ones, and one sent after `apply` has returned the new ones. The default
@@ -19,6 +19,7 @@ import time
 from collections import Counter
 from dataclasses import dataclass, field
 from pathlib import Path
+from random import Random
 
 import grpc
 import yaml
@@ -34,13 +35,14 @@ from tandem.protos.inference_pb2_grpc import InferenceStub
 VERSIONS = ("old", "new", "kept", "added")
 SETTINGS = {"threads": 1, "max_context": 512, "kv_cache_tokens": 8192, "draft": "ngram"}
 PROMPTS = 6
-STEADY_SECONDS = 4  # of load before the change, and after the old workers have ended
+STEADY_SECONDS = 8  # of load before the change, and after the old workers have ended
 
 
 @dataclass
 class Run:
     references: dict[str, list[tuple]]  # by version, for each prompt
     requests: list[dict]
+    rest: float  # the mean of the seconds between one client's requests
     asked_at: float = math.inf
     applied_at: float = math.inf
     done: bool = False
@@ -70,7 +72,9 @@ def reference(model: str, requests: list[dict]) -> list[tuple]:
 
 
 async def keep_asking(run: Run, stub: InferenceStub, model: str, first: int) -> None:
+    random = Random(f"{model} {first}")
     for index in (count % PROMPTS for count in itertools.takewhile(lambda _: not run.done, itertools.count(first))):
+        await asyncio.sleep(random.uniform(0, 2 * run.rest))
         messages, times = [], [time.monotonic()]
         try:
             async for message in stub.GenerateStream(pb.GenerateRequest(model=model, **run.requests[index])):
@@ -112,10 +116,10 @@ async def change_under_load(run: Run, servers: list[Server], streams: int, apply
         await asyncio.wait_for(asyncio.gather(*clients), TIMEOUT)
 
 
-def measure(folder: Path, models: dict[str, str], gateways: int, streams: int, tokens: int) -> Run:
+def measure(folder: Path, models: dict[str, str], gateways: int, streams: int, tokens: int, rest: float) -> Run:
     common = {"max_tokens": tokens, "ignore_eos": True, "logprobs": 0, "temperature": 0.8}
     requests = [{"prompt": f"{seed}: the quick red fox", "seed": seed} | common for seed in range(PROMPTS)]
-    run = Run({version: reference(model, requests) for version, model in models.items()}, requests)
+    run = Run({version: reference(model, requests) for version, model in models.items()}, requests, rest)
     assert all(old != new for old, new in zip(run.references["old"], run.references["new"], strict=True))
     before, after = folder / "before.yaml", folder / "after.yaml"
     before.write_text(yaml.safe_dump(SETTINGS | {"models": {"replaced": models["old"], "kept": models["kept"]}}))
@@ -138,16 +142,16 @@ def main() -> None:
 
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--gateways", type=int, default=2)
-    parser.add_argument("--streams", type=int, default=16)
-    parser.add_argument("--tokens", type=int, default=128, help="Of each answer.")
+    parser.add_argument("--streams", type=int, default=16, help="Clients, each with one request at a time.")
+    parser.add_argument("--rest", type=float, default=2, help="Seconds between a client's requests, on average.")
+    parser.add_argument("--tokens", type=int, default=64, help="Of each answer.")
     parser.add_argument("--models", nargs=4, metavar=tuple(map(str.upper, VERSIONS)))
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         models = options.models or [str(write_tiny_model(folder / each, seed=n)) for n, each in enumerate(VERSIONS)]
-        run = measure(
-            folder, dict(zip(VERSIONS, models, strict=True)), options.gateways, options.streams, options.tokens
-        )
+        by_version = dict(zip(VERSIONS, models, strict=True))
+        run = measure(folder, by_version, options.gateways, options.streams, options.tokens, options.rest)
     print("answers equal to:", ", ".join(f"{version} {run.answers[version]}" for version in VERSIONS))
     print("longest wait for a message:", ", ".join(f"{phase} {pause:.2f} s" for phase, pause in run.pauses.items()))
     print(f"{len(run.faults)} failed or wrong", *run.faults[:10], sep="\n")
