@@ -44,15 +44,15 @@ def acceptance(engine: SpeculativeEngine, prompts: list[Prompt]) -> str:
 
 def penalty_share(engine: SpeculativeEngine, prompts: list[Prompt]) -> float:
     """Time in the processors, the draft's calls included, over the time of the decoding steps."""
-    spent, starts, total, process = [], [], 0.0, sampler.process
+    spent, starts, total, launch = [], [], 0.0, sampler.launch
 
-    def clocked(*arguments: Any) -> Any:
+    def clocked(*arguments: Any, **options: Any) -> Any:
         start = time.perf_counter()
-        errors = process(*arguments)
+        faults = launch(*arguments, **options)
         spent.append(time.perf_counter() - start)
-        return errors
+        return faults
 
-    with patch.object(sampler, "process", clocked):
+    with patch.object(sampler, "launch", clocked):
         for prompt in asking(prompts, frequency_penalty=0.5):
             answer(engine, prompt, lambda: starts.append(time.perf_counter()))
             total += time.perf_counter() - starts[-1]

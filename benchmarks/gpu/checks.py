@@ -112,24 +112,26 @@ def check_sampler(engine: SpeculativeEngine, plan: Plan) -> Iterator[Check]:
     draft = target + 0.3 * torch.randn(vocab, generator=generator)
     rows = [sampling_row(engine, temperature=0.7, **limits) for limits in LIMITS]
     processed = torch.stack([*[target] * len(rows), draft]).to(device)
-    sampler.process_logits([*rows, rows[-1]], processed)
+    sampler.process_logits(sampler.rows([*rows, rows[-1]]), processed)
     exacts = torch.stack([_distribution(target, row.request) for row in rows])
     gap = (processed[:-1].softmax(1).cpu() - exacts).abs().sum(1).max().item() / 2
     yield Check("temperature, top-k, top-p, min-p", gap < 1e-4, f"{gap:.0e} of the probability is misplaced")
     row, exact, processed = rows[-1], exacts[-1], processed[-2:]
 
     plain, recovered, size = [], [], min(256, plan.draws)
-    rows, (p, q) = [row] * size, processed[:, None].expand(-1, size, -1)
+    batch, (p, q) = sampler.rows([row] * size), processed[:, None].expand(-1, size, -1)
     for _ in range(plan.draws // size):
-        plain.append(sampler.draw(rows, p))
-        recovered.append(sampler.draw(rows, sampler.rejection_sample(p, sampler.draw(rows, q).tolist(), q.softmax(1))))
+        plain.append(sampler.draw(batch, p))
+        tested, proposals = p.contiguous(), sampler.draw(batch, q).tolist()
+        sampler.rejection_sample(tested, range(size), proposals, q.softmax(1), range(size))
+        recovered.append(sampler.draw(batch, tested))
     for name, draws in (("sampling", plain), ("rejection sampling", recovered)):
         sigmas = chi_square_sigmas(torch.cat(draws).cpu(), exact)
         yield Check(name, sigmas < MOST_SIGMAS, f"{plan.draws} draws, chi-square at {sigmas:+.1f} sigma")
 
     seeded = sampling_row(engine, temperature=1, seed=7)
     rows = [replace(seeded, position=position) for position in range(size // 8)]
-    drawn = sampler.draw(rows, target.to(device).expand(len(rows), -1)).tolist()
+    drawn = sampler.draw(sampler.rows(rows), target.to(device).expand(len(rows), -1)).tolist()
     defined = [int((target.numpy() + _gumbel(noise.shared_key(7, 0, row.position), vocab)).argmax()) for row in rows]
     yield Check("shared noise", drawn == defined, f"{len(rows)} seeded draws against the noise's definition")
 

@@ -13,7 +13,7 @@ from tandem.workers.engine import SpeculativeEngine
 from tandem.workers.models.base import Batch, Model, Span
 from tandem.workers.protocol import Failed
 from tandem.workers.request import Request
-from tandem.workers.sampling.sampler import Row
+from tandem.workers.sampling.rows import Row
 from tandem.workers.scheduling.block_pool import blocks_for
 from tandem.workers.scheduling.sequence import Sequence
 from tandem.workers.speculation.scheduled import Scheduled
@@ -70,7 +70,8 @@ def pass_seconds(model: Model, streams: int, tokens: int, plan: Plan) -> float:
 
 
 def sampler_seconds(engine: SpeculativeEngine, count: int, fields: dict[str, Any], plan: Plan) -> float:
-    sampler, rows = engine.verifier.sampler, [sampling_row(engine, **fields)] * count
+    sampler = engine.verifier.sampler
+    rows = sampler.rows([sampling_row(engine, **fields)] * count)
     logits = torch.randn(count, engine.target.vocab_size, device=engine.target.device)
 
     def sample() -> None:

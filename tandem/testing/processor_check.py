@@ -22,8 +22,8 @@ from tandem.workers.errors import RequestError, StartupError
 from tandem.workers.frontend.preprocessor import Preprocessor
 from tandem.workers.models.load import load_model
 from tandem.workers.processors.base import LogitsProcessor, Tokens
-from tandem.workers.processors.chain import has_batch
 from tandem.workers.processors.faults import describe
+from tandem.workers.processors.plugin_call import has_batch
 from tandem.workers.processors.registry import Registry
 from tandem.workers.protocol import Failed, Finished, Job, Progress
 from tandem.workers.request import Processor, Request

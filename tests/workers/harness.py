@@ -18,6 +18,7 @@ from tandem.workers.models.self_draft import SelfDraft
 from tandem.workers.processors.registry import Registry
 from tandem.workers.protocol import Failed, Finished, Progress
 from tandem.workers.request import Request
+from tandem.workers.speculation.proposers.draft_model import DraftModelProposer
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 COUNT = "1, 2, 3, 4, 5,"
@@ -153,6 +154,14 @@ def make_engine(model, draft="none", plugins=None, *, exact_draft=False, with_co
         drafter = load_model(draft, config, draft=not exact_draft) if config.draft_model else None
     copy = SelfDraft(load_model(model, config, self_draft=True), target) if with_copy or draft == "self" else None
     return assemble(load_model_info(model), target, drafter, config, plugins, self_draft=copy)
+
+
+def like_a_gpu(engine):
+    """Draft, verify and run ahead as on a GPU, but with the CPU's kernels, which need no interpreter."""
+    engine.verifier.all_positions = engine.verifier.sampler.on_gpu = engine.run_ahead.enabled = True
+    for proposer in engine.drafter.proposers:
+        proposer.launches = isinstance(proposer, DraftModelProposer)
+    return engine
 
 
 class TableModel:

@@ -2,24 +2,26 @@
 
 import itertools
 import threading
-import time
 from dataclasses import replace
 from typing import ClassVar
 
 import torch
+from torch import Tensor
 
 from tandem.workers.checkpoint.base import open_head
 from tandem.workers.config import EngineConfig
 from tandem.workers.engine.admission import Admission
 from tandem.workers.engine.capacity import Backoff, provision
 from tandem.workers.engine.proposers import make_drafter
-from tandem.workers.engine.scorer import Scorer
+from tandem.workers.engine.run_ahead import RunAhead
+from tandem.workers.engine.scorer import LaunchedScores, Scorer
 from tandem.workers.engine.shares import Shares
 from tandem.workers.engine.step import Step
 from tandem.workers.errors import RequestError
 from tandem.workers.frontend.preprocessor import Preprocessor
 from tandem.workers.models.arithmetic import describe_arithmetic
 from tandem.workers.models.base import Batch, Model
+from tandem.workers.models.cuda.memory import needing_memory
 from tandem.workers.models.eagle.head import EagleHead, StoringRunner
 from tandem.workers.models.eagle.load import load_head, target_part
 from tandem.workers.models.load import load_model
@@ -28,13 +30,14 @@ from tandem.workers.models.runner import LocalRunner, Runner
 from tandem.workers.models.self_draft import load_self_draft
 from tandem.workers.protocol import EngineStats, Failed, Finished, Job, Output, Piece
 from tandem.workers.request import Request
-from tandem.workers.sampling.logprobs import Scores
 from tandem.workers.sampling.sampler import Sampler
 from tandem.workers.scheduling.block_pool import BlockPool
 from tandem.workers.scheduling.scheduler import Scheduler
 from tandem.workers.scheduling.sequence import Sequence
 from tandem.workers.speculation.scheduled import Scheduled
-from tandem.workers.speculation.verifier import Verdict, Verifier
+from tandem.workers.speculation.verdict import Verdict
+from tandem.workers.speculation.verifier import Verifier
+from tandem.workers.transfer import Moment
 
 
 class SpeculativeEngine:
@@ -53,36 +56,44 @@ class SpeculativeEngine:
                 outputs += self._resize_steps(out_of_memory=True)
             return outputs + self.finish(self._in_flight.pop(0)) if self._in_flight else outputs
 
-    def launch(self) -> Step | None:
+    def launch(self, pending: Tensor | None = None, *, ahead: bool = False) -> Step | None:
         """Schedule, propose, and start the target's pass. None if no sequence can run now."""
-        scheduler = self.scheduler
+        scheduler, device = self.scheduler, self.target.device
         batch = [Scheduled(sequence, count) for sequence, count in scheduler.schedule(self.runner.depth)]
         if not (batch := self.shares.allot(batch, scheduler.step_tokens, alone=not self._in_flight)):
             return None
-        started = time.perf_counter()
-        self.drafter.propose(batch)
-        drafted = time.perf_counter()
+        started, speculates = Moment(device), not ahead and self.run_ahead.speculates(batch)
+        drafting = self.drafter.propose(batch) if speculates else None
+        drafted = Moment(device)
         spans = [entry.span(scheduler.states) for entry in batch]
-        wait, number = self.runner.launch(Batch.pack(spans)), next(self._step_numbers)
+        wait = self.runner.launch(Batch.pack(spans, drafting.pending if drafting else pending))
+        number, wanted = next(self._step_numbers), [span.wanted for span in spans]
         for entry in batch:
             entry.sequence.in_flight = number
-        wanted = [span.wanted for span in spans]
-        return Step(number, batch, wanted, wait, drafted - started, time.perf_counter() - drafted)
+        return Step(number, batch, wanted, wait, drafting, speculates, started, drafted, Moment(device))
 
     def finish(self, step: Step) -> list[Output]:
-        """Wait for the pass, score, verify and commit."""
+        """Verify and commit. Where it can, this launches the next step before it waits for this one's tokens."""
         if step.is_abandoned:
             return []
-        started = time.perf_counter()
+        resumed = Moment(self.target.device)
         try:
             batch, logits = step.collect()
             scores, logits = self.scorer.score(batch, logits)
         except torch.OutOfMemoryError:  # no sequence has changed yet
             return self._resize_steps(out_of_memory=True)
-        verdicts = self.verifier.verify(batch, logits)
-        self._record_times(step, verdicts, step.launch_seconds + time.perf_counter() - started)
-        outputs = self._commit(verdicts, scores)
-        return outputs + self._resize_steps(out_of_memory=any(verdict.out_of_memory for verdict in verdicts))
+        work, out_of_memory = self.verifier.launch(batch, logits), False
+        if not scores and self.run_ahead.follows(batch, work):
+            try:
+                with self.run_ahead.past(work) as pending:
+                    self._in_flight += filter(None, [self.launch(pending, ahead=True)])
+            except torch.OutOfMemoryError:
+                out_of_memory = True
+        verdicts = self.verifier.finish(work)
+        self._record_times(step, verdicts, resumed, work.done)
+        outputs = self._commit(step, verdicts, scores)
+        out_of_memory |= any(verdict.out_of_memory for verdict in verdicts)
+        return outputs + self._resize_steps(out_of_memory=out_of_memory)
 
     def add(self, job: Job) -> None:
         # A job that arrived while the workers were loading was checked against the model's whole context.
@@ -149,10 +160,12 @@ class SpeculativeEngine:
         self._in_flight: list[Step] = []  # oldest first
         self._step_numbers = itertools.count(1)
         model_info, device = preprocessor.model_info, target.device
+        sampler = Sampler(device, seed, as_gpu=as_gpu)
+        with needing_memory(f"the penalties of {config.max_sequences} sequences", "lower --max-sequences"):
+            sampler.keep_counts(config.max_sequences, target.vocab_size)
         self.capacity = provision(config, preprocessor.max_context, target, draft, self.agree_on_context)
         preprocessor.max_context = self.capacity.max_context
         blocks, step_tokens = self.capacity.blocks, self.capacity.step_tokens
-        sampler = Sampler(device, seed, as_gpu=as_gpu)
         self.scheduler: Scheduler[Sequence] = Scheduler(
             BlockPool(blocks), step_tokens, self.capacity.max_sequences, *self.capacity.state_slots
         )
@@ -161,7 +174,11 @@ class SpeculativeEngine:
         if self_draft:
             self_draft.allocate(blocks)
         self.drafter = make_drafter(config, target, draft, self_draft, sampler, self.scheduler)
-        self.verifier = Verifier(sampler, model_info.token_bytes, all_positions=as_gpu or device.type != "cpu")
+        self.verifier = Verifier(sampler, model_info.token_bytes, all_positions=sampler.on_gpu)
+        # A recurrent state cannot be moved on twice before the first move is committed.
+        can_run_ahead = sampler.on_gpu and self.runner.depth == 1 and not target.recurrent_state
+        self.run_ahead = RunAhead(self.scheduler, enabled=can_run_ahead)
+        self._verified: Moment | None = None  # of the last step
         self.scorer = Scorer(sampler, model_info.token_bytes)
         self._arithmetic = ""  # `setup` knows the files that the target came from
         self._admission = Admission(model_info, preprocessor.chains)
@@ -196,19 +213,27 @@ class SpeculativeEngine:
             return [Failed(too_large.job.id, self._backoff.refusal(too_large))]
         return []
 
-    def _record_times(self, step: Step, verdicts: list[Verdict], target_seconds: float) -> None:
+    def _record_times(self, step: Step, verdicts: list[Verdict], resumed: Moment, verified: Moment | None) -> None:
         """The time in which the engine worked on other steps is not charged to this one."""
-        if all(verdict.entry.count == 1 and verdict.tokens for verdict in verdicts):
-            planner = self.drafter.planner
-            planner.target_cost.observe(step.rows, target_seconds)
-            planner.finish(sum(len(verdict.tokens) for verdict in verdicts), step.draft_seconds + target_seconds)
+        before, self._verified = self._verified, verified
+        if not (verified and all(verdict.entry.count == 1 and verdict.tokens for verdict in verdicts)):
+            return
+        planner, target_seconds = self.drafter.planner, step.scored.since(step.drafted) + verified.since(resumed)
+        planner.target_cost.observe(step.rows, target_seconds)
+        if step.speculates:
+            tokens = sum([len(verdict.tokens) for verdict in verdicts])
+            seconds = step.drafted.since(step.started) + target_seconds
+            planner.finish(tokens, seconds)
+            if self.run_ahead.enabled and before:
+                idle = min(max(0.0, step.started.since(before)), seconds)
+                self.run_ahead.record(tokens / len(verdicts) * planner.target_cost(len(verdicts)) / (idle + seconds))
 
-    def _commit(self, verdicts: list[Verdict], scores: dict[Sequence, Scores]) -> list[Output]:
+    def _commit(self, step: Step, verdicts: list[Verdict], scores: dict[Sequence, LaunchedScores]) -> list[Output]:
         for verdict in verdicts:
             entry, sequence = verdict.entry, verdict.entry.sequence
             # Setting this count is all that it takes to roll the KV cache back past a rejection.
             self.scheduler.advance(sequence, min(entry.end + verdict.accepted, len(sequence.tokens) - entry.samples))
-        self.drafter.observe([verdict.entry for verdict in verdicts])
+        self.drafter.observe([verdict.entry for verdict in verdicts if step.speculates or verdict.entry.count > 1])
         outputs = self._commit_scores(verdicts, scores) if scores else []
         errors = {verdict.entry.sequence.job.id: verdict.error for verdict in reversed(verdicts) if verdict.error}
         counted: set[str] = set()
@@ -228,7 +253,7 @@ class SpeculativeEngine:
             outputs.append(Failed(job_id, error))
         return outputs
 
-    def _commit_scores(self, verdicts: list[Verdict], scores: dict[Sequence, Scores]) -> list[Output]:
+    def _commit_scores(self, verdicts: list[Verdict], scores: dict[Sequence, LaunchedScores]) -> list[Output]:
         outputs: list[Output] = []
         for verdict in verdicts:
             if (sequence := verdict.entry.sequence) in scores:

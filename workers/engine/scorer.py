@@ -5,6 +5,7 @@ choices of a question do, are then scored only from where they part.
 """
 
 from collections import OrderedDict
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -14,13 +15,16 @@ from tandem.workers.checkpoint.token_bytes import TokenBytes
 from tandem.workers.errors import RequestError
 from tandem.workers.protocol import BLOCK_SIZE, Finished, FinishReason, Output, Piece
 from tandem.workers.sampling.logprobs import NOT_FINITE, Scores, as_logprobs, empty_scores
-from tandem.workers.sampling.sampler import Sampler, upload
+from tandem.workers.sampling.sampler import Sampler
 from tandem.workers.scheduling.sequence import Sequence
 from tandem.workers.speculation.scheduled import Scheduled
 from tandem.workers.speculation.verifier import SAMPLER_ROWS
+from tandem.workers.transfer import upload
 
 CACHED_BLOCKS = 8192  # of 2.7 kB each
 RECALLED_LOGPROBS = 4096  # that one step takes from the cache for all requests, alternatives included
+
+LaunchedScores = list[Callable[[], Scores]]  # of consecutive rows; calling one waits for the device
 
 
 @dataclass(slots=True, eq=False)
@@ -82,22 +86,23 @@ class Scorer:
                 outputs += self._send(prompt)
         return outputs
 
-    def score(self, batch: list[Scheduled], logits: Tensor) -> tuple[dict[Sequence, Scores], Tensor]:
+    def score(self, batch: list[Scheduled], logits: Tensor) -> tuple[dict[Sequence, LaunchedScores], Tensor]:
         """The scores from a pass's logits, and the rows that are left for the verifier. No sequence changes."""
         if not self._prompts:
             return {}, logits
-        scores, others, row = dict[Sequence, Scores](), list[int](), 0
+        scores, others, row = dict[Sequence, LaunchedScores](), list[int](), 0
         for entry in batch:
             sequence = entry.sequence
             if count := max(0, min(entry.end - sequence.first_row, sequence.unscored)):
-                following = upload(sequence.tokens[sequence.first_row + 1 :][:count], logits)
+                following = upload(sequence.tokens[sequence.first_row + 1 :][:count], logits.device)
                 parts = zip(logits[row : row + count].split(SAMPLER_ROWS), following.split(SAMPLER_ROWS), strict=True)
-                scores[sequence] = np.concatenate([self._sampler.score(*part) for part in parts])
+                scores[sequence] = [self._sampler.launch_score(*part) for part in parts]
             others += range(row + count, row := row + entry.wanted)
-        return scores, logits.index_select(0, upload(others, logits)) if others else logits[:0]
+        return scores, logits.index_select(0, upload(others, logits.device)) if others else logits[:0]
 
-    def commit(self, sequence: Sequence, scores: Scores) -> list[Output]:
+    def commit(self, sequence: Sequence, launched: LaunchedScores) -> list[Output]:
         """Raises `RequestError` if they are not numbers."""
+        scores = np.concatenate([read() for read in launched])
         if np.isnan(scores["logprob"]).any():
             raise RequestError(NOT_FINITE)
         prompt = self._prompts[sequence.job.id]

@@ -22,7 +22,7 @@ class Shares:
         requests: dict[Share, list[Scheduled]] = {}
         for entry in batch:
             if entry.end > entry.sequence.next_row:  # else it only computes its prompt, which the scheduler bounds
-                requests.setdefault(entry.share, []).append(entry)
+                requests.setdefault(entry.sequence.chain.share, []).append(entry)
         if not requests:
             return batch
         seconds = min(self.request_seconds, self.step_seconds / len(requests))
@@ -38,7 +38,7 @@ class Shares:
             share.begin_phase()
             affordable = max(1.0, MARGIN * seconds / share.row_seconds) if share.row_seconds else inf
             used = _trim(entries, 0 if share in waiting else affordable)
-            share.proposals = min(rows - sum(entry.count for entry in entries), affordable - used)
+            share.proposals = min(rows - sum([entry.count for entry in entries]), affordable - used)
         return [entry for entry in batch if entry.count]
 
     def _sitting_out(self, costly: list[Share]) -> set[Share]:
@@ -55,8 +55,10 @@ class Shares:
 
 def _trim(entries: list[Scheduled], most: float) -> int:
     """Keep at most that many rows for processors, the choices that are furthest behind first. Returns how many."""
+    if len(entries) == 1 == entries[0].count <= most:
+        return 1
     used = 0
-    for entry in sorted(entries, key=lambda entry: entry.sequence.next_row) if len(entries) > 1 else entries:
+    for entry in sorted(entries, key=lambda entry: entry.sequence.next_row):
         wanted = entry.end - entry.sequence.next_row
         kept = int(min(wanted, most - used))
         entry.count -= wanted - kept

@@ -4,7 +4,6 @@ import codecs
 from collections.abc import Sequence
 from functools import reduce
 
-_Utf8 = codecs.getincrementaldecoder("utf-8")
 _FIRST_SYMBOL = 0xD800  # lone surrogates, which no decoded text holds
 
 
@@ -25,12 +24,14 @@ class Detokenizer:
         self._specials: dict[str, str] = {}  # those that a stop names, each with the character that stands for it
         self._strip = strip_first_space
         self._skip = already_sent
-        self._decoder = _Utf8(errors="replace")
+        self._undecoded = b""  # the start of a character
         self._unsent = ""
 
     def push(self, token_bytes: bytes, *, may_stop: bool = True) -> str | None:
         """Add one token's bytes. If that completes a stop string, cut the text there and return it."""
-        fresh = self._decoder.decode(token_bytes)
+        data = self._undecoded + token_bytes
+        fresh, used = codecs.utf_8_decode(data, "replace", False)
+        self._undecoded = data[used:]
         if self._strip and fresh:
             fresh, self._strip = fresh.removeprefix(" "), False
         return self._add(fresh, may_stop)
@@ -57,7 +58,7 @@ class Detokenizer:
     def _add(self, fresh: str, may_stop: bool) -> str | None:
         known = len(self._unsent)
         self._unsent += fresh
-        if not (may_stop and fresh):
+        if not (may_stop and fresh and self._stops):
             return None
         # The stop that ends first wins, so the text does not depend on where tokens are divided.
         starts = ((self._unsent.find(stop, max(0, known - len(stop) + 1)), stop) for stop in self._stops)
@@ -69,7 +70,7 @@ class Detokenizer:
 
     def take(self, *, final: bool = False) -> str:
         """The text that is safe to send. At the end that is all of it, except an incomplete last character."""
-        cut = min(map(self._partial_stop_start, () if final else self._stops), default=len(self._unsent))
+        cut = len(self._unsent) if final or not self._stops else min(map(self._partial_stop_start, self._stops))
         ready, self._unsent = self._unsent[:cut], self._unsent[cut:]
         ready = ready.translate(dict.fromkeys(map(ord, self._specials.values()))) if self._specials else ready
         fresh, self._skip = ready[self._skip :], max(0, self._skip - len(ready))

@@ -2,7 +2,8 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from contextlib import nullcontext
+from dataclasses import dataclass, field, replace
 from math import inf, isnan
 from typing import Any
 
@@ -12,11 +13,16 @@ from torch import Tensor
 from tandem.workers.errors import InvalidRequest, ProcessorError, RequestError
 from tandem.workers.processors.base import LogitsProcessor, Tokens
 from tandem.workers.processors.builtin.base import Builtin, Stage
+from tandem.workers.processors.device.histories import Histories, of_rows
+from tandem.workers.processors.device.index_guard import IndexGuard
 from tandem.workers.processors.faults import log_survived, to_request_error
 from tandem.workers.processors.grammar.guided import Guided
+from tandem.workers.processors.plugin_call import call_plugin
 from tandem.workers.processors.share import LONG_CALL_SECONDS, UNTIMED_SECONDS, Share, clock
+from tandem.workers.transfer import Download, Moment, upload
 
 INF_MARGIN = 1e6  # a logit of +inf becomes this far above all others: finite, yet sampled at any temperature
+SHORT_CALL_SECONDS = 0.001  # a plugin's call that takes no longer has not waited for a pass
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,6 +36,16 @@ class ChainEntry:
     def needs_replay(self) -> bool:
         return not (self.processor.pure or self.built_in)
 
+    @property
+    def reads_tokens(self) -> bool:
+        """Whether it is a built-in that cannot act on a history with pending tokens."""
+        return self.built_in and isinstance(self.processor, Builtin) and self.processor.reads_tokens
+
+    @property
+    def kind(self) -> tuple[tuple[Stage, int], int, bool]:
+        """Entries of one kind are run in one call. Kinds sort in the order in which they run."""
+        return self.order, id(type(self.processor)), self.reads_tokens
+
 
 class Chain:
     def __init__(self, entries: Iterable[ChainEntry] = (), *, forked: bool = False, share: Share | None = None) -> None:
@@ -39,14 +55,18 @@ class Chain:
         self.pure = all(entry.processor.pure for entry in self.entries)
         self.needs_replay = any(entry.needs_replay for entry in self.entries)
         self.constrained = any(entry.order[0] == Stage.GRAMMAR for entry in self.entries)
-        steady = not self.constrained and all(entry.built_in for entry in self.entries)
+        self.steady = steady = not self.constrained and all(entry.built_in for entry in self.entries)
         self.share = share or Share(steady, row_seconds=0.0 if steady else UNTIMED_SECONDS)
+        self.kinds = tuple(entry.kind for entry in self.entries)
+        self.called_at = -1  # the length of the last history that a stateful plugin was called with
 
     def __bool__(self) -> bool:
         return bool(self.entries)
 
     def fork(self) -> "Chain":
         """A chain for the draft's proposals. Running it does not change the state of this one."""
+        if self.pure and self.steady:  # it has no state, and nothing in it is ever dropped
+            return self
         started = clock()
         entries = [entry if entry.processor.pure else _fork(entry) for entry in self.entries]
         self.share.charge(started)
@@ -88,12 +108,61 @@ class Chain:
     def replay(self, tokens: Tokens, logits_row: Tensor) -> RequestError | None:
         """Rebuild the stateful plugins after a failover, by repeating their call at this position."""
         end = max((i + 1 for i, entry in enumerate(self.entries) if entry.needs_replay), default=0)
-        return process([Chain(self.entries[:end], share=self.share)], [tokens], logits_row[None].clone()).get(0)
+        head = Chain(self.entries[:end], share=self.share)
+        try:
+            return process([head], [tokens], logits_row[None].clone()).get(0)
+        finally:
+            self.called_at = head.called_at
 
     def drop(self, entry: ChainEntry) -> None:
         if any(kept is entry for kept in self.entries):
             self.entries = [kept for kept in self.entries if kept is not entry]
+            self.kinds = tuple(kept.kind for kept in self.entries)
             self.failures += 1
+
+
+@dataclass(slots=True)
+class _Call:
+    """The rows that have one kind of processor."""
+
+    rows: list[int] = field(default_factory=list)
+    entries: list[ChainEntry] = field(default_factory=list)
+
+
+class Faults:
+    """The rows whose processors failed. What a processor left in a row on a GPU is known only once that has run."""
+
+    def __init__(self, chains: Sequence[Chain], *, deferred: bool) -> None:
+        self.known: dict[int, RequestError] = {}
+        self.deferred = deferred
+        self._chains = chains
+        self._checks: list[tuple[_Call, Download]] = []
+
+    def read(self) -> dict[int, RequestError]:
+        """The first error of each row. This waits for the device, unless something later has been read."""
+        while self._checks:
+            self._judge(*self._checks.pop())  # the earliest comes last, and prevails
+        return self.known
+
+    def add(self, row: int, entry: ChainEntry, error: RequestError) -> None:
+        if self._chains[row].forked and not entry.built_in:
+            self._chains[row].drop(entry)
+        else:
+            self.known[row] = error
+
+    def check(self, call: _Call, peaks: Tensor) -> None:
+        """`peaks` has the maximum of each of the call's rows."""
+        self._checks.append((call, Download(peaks)))
+        if not self.deferred:
+            self.read()
+
+    def _judge(self, call: _Call, peaks: Download) -> None:
+        for row, entry, peak in zip(call.rows, call.entries, peaks.read().tolist(), strict=True):
+            if peak == -inf:
+                source = entry.processor if isinstance(entry.processor, Builtin) else Builtin
+                self.add(row, entry, InvalidRequest(f"processor {entry.name!r}: {source.no_token_message}"))
+            elif isnan(peak):
+                self.add(row, entry, ProcessorError(f"processor {entry.name!r} left NaN in the logits"))
 
 
 def process(chains: Sequence[Chain], tokens: Sequence[Tokens], logits: Tensor) -> dict[int, RequestError]:
@@ -101,119 +170,100 @@ def process(chains: Sequence[Chain], tokens: Sequence[Tokens], logits: Tensor) -
 
     A row without an error has no NaN, no +inf and at least one finite logit, if it came in that way.
     """
-    groups: dict[tuple[tuple[Stage, int], type, Share | None], dict[int, ChainEntry]] = defaultdict(dict)
-    for row, chain in enumerate(chains):
-        apart = chain.share if chain.share.apart else None
-        for entry in chain.entries:
-            groups[entry.order, type(entry.processor), apart][row] = entry
-    errors: dict[int, RequestError] = {}
-    for key in sorted(groups, key=lambda key: key[0]):
-        entries = {row: entry for row, entry in groups[key].items() if row not in errors}
-        if not entries:
+    return launch(chains, tokens, logits, on_gpu=logits.device.type != "cpu").read()
+
+
+def launch(chains: Sequence[Chain], tokens: Sequence[Tokens], logits: Tensor, *, on_gpu: bool) -> Faults:
+    """`process`, which `on_gpu` waits for the device only where a plugin does. Raises `torch.OutOfMemoryError`."""
+    faults = Faults(chains, deferred=on_gpu)
+    are_read = not isinstance(tokens, Histories) or tokens.are_read
+    for call in _calls(chains):
+        if faults.known:
+            kept = [index for index, row in enumerate(call.rows) if row not in faults.known]
+            call = _Call([call.rows[index] for index in kept], [call.entries[index] for index in kept])
+        if not call.rows or (call.entries[0].reads_tokens and not are_read):
             continue
-        built_in, started = next(iter(entries.values())).built_in, clock()
-        failed = _run_built_in(entries, tokens, logits) if built_in else _run_plugin(entries, tokens, logits, chains)
-        seconds = clock() - started
-        for row in entries:
-            chains[row].share.spent += seconds / len(entries)
-            chains[row].share.suspect |= seconds > LONG_CALL_SECONDS
-        for row, error in failed.items():
-            if chains[row].forked and not built_in:
-                chains[row].drop(entries[row])
-            else:
-                errors[row] = error
-    return errors
+        started = clock()
+        if call.entries[0].built_in:
+            _run_built_in(call, tokens, logits, faults)
+            seconds = clock() - started
+        else:
+            turn = Moment(logits.device)
+            _run_plugin(call, tokens, logits, faults, chains)
+            seconds = clock() - started
+            if logits.is_cuda and seconds > SHORT_CALL_SECONDS and turn.has_come():
+                seconds = Moment(logits.device).since(turn)  # it may have waited for the pass, which is not its cost
+        each, is_long = seconds / len(call.rows), seconds > LONG_CALL_SECONDS
+        for row in call.rows:
+            share = chains[row].share
+            share.spent += each
+            share.suspect |= is_long
+    return faults
 
 
-def _run_built_in(entries: dict[int, ChainEntry], tokens: Sequence[Tokens], logits: Tensor) -> dict[int, RequestError]:
-    rows, first = list(entries), next(iter(entries.values()))
-    instances: list[Any] = [entry.processor for entry in entries.values()]
+def _calls(chains: Sequence[Chain]) -> list[_Call]:
+    """In the order in which they run."""
+    alike: dict[tuple[tuple[Any, ...], Share | None], list[int]] = defaultdict(list)
+    last, rows = None, list[int]()
+    for row, chain in enumerate(chains):
+        if chain is not last:  # a sequence's rows follow each other
+            last, rows = chain, alike[chain.kinds, chain.share if chain.share.apart else None]
+        rows.append(row)
+    calls: dict[tuple[Any, Share | None], _Call] = defaultdict(_Call)
+    for (kinds, apart), rows in alike.items():
+        for place, kind in enumerate(kinds):
+            calls[kind, apart].rows += rows
+            calls[kind, apart].entries += [chains[row].entries[place] for row in rows]
+    return [calls[key] for key in sorted(calls, key=lambda key: key[0][0])]
+
+
+def _run_built_in(call: _Call, tokens: Sequence[Tokens], logits: Tensor, faults: Faults) -> None:
+    rows, first = call.rows, call.entries[0]
+    instances: list[Any] = [entry.processor for entry in call.entries]
     try:
-        instances[0].apply(instances, [tokens[row] for row in rows], logits, rows)
+        instances[0].apply(instances, of_rows(tokens, rows), logits, rows)
+    except torch.OutOfMemoryError:  # no row's fault: the engine tries them all again in a smaller step
+        raise
     except BaseException as error:  # a Rust panic in llguidance is not an Exception
         if len(rows) == 1:
-            return {rows[0]: to_request_error(first.name, error)}
+            return faults.add(rows[0], first, to_request_error(first.name, error))
         log_survived(first.name, "on a batch", error)
-        return {r: e for row in rows for r, e in _run_built_in({row: entries[row]}, tokens, logits).items()}
-    if not Stage.LISTED <= first.order[0] < Stage.MIN_TOKENS:
-        return {}  # bounded changes to the model's own logits, or a mask that never empties a row
-    peaks = (logits if len(rows) == len(logits) else logits[rows]).amax(1).tolist()
-    checked = {
-        row: _check_row(entries[row], logits[row], peak)
-        for row, peak in zip(rows, peaks, strict=True)
-        if not -inf < peak < inf
-    }
-    return {row: error for row, error in checked.items() if error}
-
-
-def _run_plugin(
-    entries: dict[int, ChainEntry], tokens: Sequence[Tokens], logits: Tensor, chains: Sequence[Chain]
-) -> dict[int, RequestError]:
-    """A row is written only once its result is validated, so a failure leaves it unchanged."""
-    rows = list(entries)
-    errors: dict[int, RequestError] = {}
-    results = _run_batch(list(entries.values()), [tokens[row] for row in rows], logits, rows)
-    if results is None:
-        results = logits[rows]
-        for result, (row, entry) in zip(results, entries.items(), strict=True):
-            try:
-                returned = entry.processor(tokens[row], result.clone())
-                if problem := _describe_invalid(returned, result.shape):
-                    errors[row] = ProcessorError(f"processor {entry.name!r} returned {problem}")
-                else:
-                    result.copy_(returned.detach())
-            except BaseException as error:  # sys.exit() too
-                errors[row] = to_request_error(entry.name, error, quiet=chains[row].forked)
-    for result, peak, row in zip(results, results.amax(1).tolist(), rows, strict=True):
-        if row in errors:
-            continue
-        if invalid := _check_row(entries[row], result, peak):
-            errors[row] = invalid
-        else:
-            logits[row] = result
-    return errors
-
-
-def _run_batch(entries: list[ChainEntry], tokens: list[Tokens], logits: Tensor, rows: list[int]) -> Tensor | None:
-    """The result of the class's `batch`; None if it has none, or if it fails."""
-    instances = [entry.processor for entry in entries]
-    cls = type(instances[0])
-    if not (all(each.pure for each in instances) and has_batch(cls)):
+        for row, entry in zip(rows, call.entries, strict=True):
+            _run_built_in(_Call([row], [entry]), tokens, logits, faults)
         return None
-    try:
-        returned = cls.batch(instances, tokens, logits[rows])
-        if not _describe_invalid(returned, (len(rows), logits.shape[1])):
-            return logits.new_empty(returned.shape).copy_(returned.detach())
-    except BaseException as error:
-        log_survived(entries[0].name, "on a batch", error)
+    # The others make bounded changes to the model's own logits, or are masks that never empty a row.
+    if Stage.LISTED <= first.order[0] < Stage.MIN_TOKENS:
+        index = upload(rows, logits.device)
+        few = not faults.deferred and len(rows) < len(logits)
+        peaks = logits.index_select(0, index).amax(1) if few else logits.amax(1).index_select(0, index)
+        faults.check(call, peaks)
+        if not faults.deferred and inf in peaks.tolist():
+            logits.index_copy_(0, index, _without_inf(logits.index_select(0, index)))
     return None
 
 
-def has_batch(cls: type) -> bool:
-    """Whether the class has its own `batch`, and no later subclass has overridden `__call__`."""
-    owner = next(base for base in cls.__mro__ if "batch" in vars(base) or "__call__" in vars(base))
-    return "batch" in vars(owner) and owner is not LogitsProcessor
+def _run_plugin(call: _Call, tokens: Sequence[Tokens], logits: Tensor, faults: Faults, chains: Sequence[Chain]) -> None:
+    """A row is written only if its result is valid, so a failure leaves it unchanged."""
+    index, seen = upload(call.rows, logits.device), of_rows(tokens, call.rows)
+    results = logits.index_select(0, index)
+    for place, (row, entry) in enumerate(zip(call.rows, call.entries, strict=True)):
+        if entry.needs_replay:
+            chains[row].called_at = seen[place].view.length
+    names, instances = [entry.name for entry in call.entries], [entry.processor for entry in call.entries]
+    with IndexGuard() if faults.deferred else nullcontext():
+        errors = call_plugin(names, instances, seen, results, [chains[row].forked for row in call.rows])
+    peaks = results.amax(1)
+    faults.check(call, peaks)
+    for place, error in errors.items():
+        faults.add(call.rows[place], call.entries[place], error)
+    if faults.deferred or not all(-inf < peak < inf for peak in peaks.tolist()):
+        results = _without_inf(results).where(peaks[:, None] > -inf, logits.index_select(0, index))
+    logits.index_copy_(0, index, results)
 
 
-def _describe_invalid(returned: object, shape: tuple[int, ...]) -> str | None:
-    if not isinstance(returned, Tensor):
-        return f"{type(returned).__name__}, not the logits as a torch.Tensor"
-    if returned.shape != shape:
-        return f"logits of shape {list(returned.shape)}, not {list(shape)}"
-    return None if returned.is_floating_point() else f"{returned.dtype}, not floating-point logits"
-
-
-def _check_row(entry: ChainEntry, row: Tensor, peak: float) -> RequestError | None:
-    """The error, if any, that the row's maximum `peak` reveals. A logit of +inf is made finite in place."""
-    if isnan(peak):
-        return ProcessorError(f"processor {entry.name!r} left NaN in the logits")
-    if peak == -inf:
-        source = entry.processor if isinstance(entry.processor, Builtin) else Builtin
-        return InvalidRequest(f"processor {entry.name!r}: {source.no_token_message}")
-    if peak == inf:
-        highest = max(row.nan_to_num(posinf=0.0).max().item(), 0.0)
-        row.nan_to_num_(posinf=min(2 * highest + INF_MARGIN, torch.finfo(row.dtype).max), neginf=-inf)
-    return None
+def _without_inf(rows: Tensor) -> Tensor:
+    highest = rows.nan_to_num(posinf=0.0).amax(1, keepdim=True).clamp_min(0)
+    return rows.where(rows != inf, (2 * highest + INF_MARGIN).clamp_max(torch.finfo(rows.dtype).max))
 
 
 def _fork(entry: ChainEntry) -> ChainEntry | None:

@@ -1,5 +1,6 @@
 """A sequence's tokens as processors read them: without a copy, and with state that is updated token by token."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol, TypeVar
 
@@ -28,7 +29,7 @@ class View(NamedTuple):
 
     history: History
     committed: int
-    draft: tuple[int, ...] = ()
+    draft: Sequence[int] = ()
 
     @property
     def length(self) -> int:
@@ -49,7 +50,7 @@ class View(NamedTuple):
         """The one operation here that copies the output. It is for plugins, which are promised a tuple."""
         history, start = self.history, len(self.history.prompt)
         history.output += tuple(history.ids[start + len(history.output) : self.committed])
-        return history.output[: self.committed - start] + self.draft
+        return history.output[: self.committed - start] + tuple(self.draft)
 
     def extends(self, earlier: "View") -> bool:
         """Whether this output starts with that one."""

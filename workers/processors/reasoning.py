@@ -44,7 +44,7 @@ class _Follower:
         history, committed, draft = tokens.view
         start = len(history.prompt) + self._tracker.answer_start
         if start > committed:
-            return Tokens((), draft[start - committed :])
+            return Tokens((), tuple(draft[start - committed :]))
         if not (self._answer and self._answer.ids is history.ids and len(self._answer.prompt) == start):
             self._answer = History(tuple(history.ids[:start]), history.ids)
         return Tokens.of(View(self._answer, committed, draft))

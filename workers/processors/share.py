@@ -42,8 +42,7 @@ class Share:
     def end_step(self) -> None:
         if self.rows:
             self.row_seconds = self.spent / self.rows
-            is_costly, self.suspect = self.suspect or self.row_seconds > COSTLY_ROW_SECONDS, False
-            self.apart = is_costly and self.allowance < inf
+            self.apart, self.suspect = self.suspect or self.row_seconds > COSTLY_ROW_SECONDS, False
 
     def charge(self, started: float) -> None:
         """Add the time since `started`, a reading of `clock`."""

@@ -1,6 +1,7 @@
 """The sampler's primitives on CPU. Each works a row at a time, so a batch cannot change its bits."""
 
 import math
+from collections.abc import Callable, Sequence
 
 import numpy as np
 from numba import njit
@@ -17,7 +18,7 @@ _ROUNDER = np.float32(1.5 * 2**23)  # adding it leaves a float32's nearest integ
 _LN2_HIGH = 0.693359375  # few enough bits that its product with an exponent is exact
 
 
-def truncate(logits: Tensor, top_k: list[int], top_p: list[float], floor: list[float]) -> None:
+def truncate(logits: Tensor, top_k: Sequence[int], top_p: Sequence[float], floor: Sequence[float]) -> None:
     """In each row, whose maximum is 0, put -inf where top-k, then top-p, then the floor rule a token out."""
     for row, *limits in zip(logits.numpy(), top_k, top_p, floor, strict=True):
         _truncate(row, *limits)
@@ -35,10 +36,29 @@ def draw(logits: Tensor, keys: list[int | None]) -> Tensor:
     return from_numpy(np.array(tokens, np.int64))
 
 
-def take_logs(weights: Tensor) -> None:
-    """In place. Most are 0, and torch takes ten times as long over log(0) as over any other."""
-    with np.errstate(divide="ignore"):
-        np.log(weights.numpy(), out=weights.numpy())
+def reject(
+    logits: Tensor,
+    rows: Sequence[int],
+    proposals: Sequence[int],
+    q: Tensor,
+    q_rows: Sequence[int],
+    uniforms: Sequence[float],
+) -> None:
+    """Each of `rows` keeps only its proposal if uniform < p/q for that, and else becomes log(max(0, p - q))."""
+    for row, proposal, q_row, uniform in zip(rows, proposals, q_rows, uniforms, strict=True):
+        p, own_q, result = logits[row].softmax(0).numpy(), q[q_row].numpy(), logits[row].numpy()
+        # Where p and q differ by rounding alone, nothing is left to recover from.
+        if uniform * float(own_q[proposal]) < float(p[proposal]) or (p <= own_q).all():
+            result.fill(-np.inf)
+            result[proposal] = 0
+        else:
+            with np.errstate(divide="ignore"):
+                np.log(np.maximum(p - own_q, 0), out=result)
+
+
+def launch_score(logits: Tensor, tokens: Tensor) -> Callable[[], Scores]:
+    scores = score(logits, tokens)
+    return lambda: scores
 
 
 def score(logits: Tensor, tokens: Tensor) -> Scores:

@@ -10,10 +10,15 @@ _WORD = 2**64 - 1
 
 def shared_key(seed: int, choice: int, position: int) -> int:
     """The key that draft and target both use for one position of a seeded answer."""
-    key = 0
-    for part in (seed, choice, position):
-        key = (key + (part + 1) * GOLDEN) & _WORD
-        key = (key ^ key >> 30) * MIX_1 & _WORD
-        key = (key ^ key >> 27) * MIX_2 & _WORD
-        key ^= key >> 31
-    return key
+    return next_key(choice_key(seed, choice), position)
+
+
+def choice_key(seed: int, choice: int) -> int:
+    return next_key(next_key(0, seed), choice)
+
+
+def next_key(key: int, part: int) -> int:
+    key = (key + (part + 1) * GOLDEN) & _WORD
+    key = (key ^ key >> 30) * MIX_1 & _WORD
+    key = (key ^ key >> 27) * MIX_2 & _WORD
+    return key ^ key >> 31

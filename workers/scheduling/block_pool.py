@@ -6,6 +6,7 @@ cached blocks that match its start, and computes only the rest. Unused blocks ar
 
 from array import array
 from collections import OrderedDict
+from collections.abc import Sequence
 from hashlib import blake2b
 
 from tandem.workers.models.base import BLOCK_SIZE
@@ -83,7 +84,7 @@ class BlockPool:
             del self._evictable[block], self._by_hash[key], self._hash_of[block]
             self._empty.append(block)
 
-    def release(self, blocks: list[int]) -> None:
+    def release(self, blocks: Sequence[int]) -> None:
         for block in reversed(blocks):  # a prefix's tail is evicted before its head
             self._ref_counts[block] -= 1
             if self._ref_counts[block]:

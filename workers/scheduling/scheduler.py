@@ -5,6 +5,7 @@ tokens and a count of those that are computed, and each step lets some counts ca
 """
 
 import itertools
+from array import array
 from typing import Generic, TypeVar
 
 from tandem.workers.models.base import BLOCK_SIZE
@@ -25,6 +26,7 @@ class Scheduler(Generic[S]):
         self.pool = pool
         self.states = StateCache(state_slots) if state_slots else States()
         self.draft_states = StateCache(draft_state_slots) if draft_state_slots else States()
+        self._has_states = bool(state_slots or draft_state_slots)
         self.step_tokens = step_tokens
         self.max_sequences = max_sequences
         self.waiting: list[S] = []
@@ -45,7 +47,7 @@ class Scheduler(Generic[S]):
 
         Those that lack only their last token are divided among `parts` steps. The others share `step_tokens`.
         """
-        for sequence in self.running[::-1]:
+        for sequence in self.running[::-1] if self._has_states else ():
             if not sequence.in_flight and (self.states.is_lost(sequence) or self.draft_states.is_lost(sequence)):
                 self.preempt(sequence)  # its step ran out of memory
         preemptions = self.preemptions
@@ -60,21 +62,23 @@ class Scheduler(Generic[S]):
     def reserve(self, sequence: S, length: int) -> bool:
         """Give the sequence blocks for `length` tokens, if that takes none from another."""
         missing = blocks_for(length) - len(sequence.blocks)
-        if missing > self.pool.free:
-            return False
-        sequence.blocks += (self.pool.allocate() for _ in range(missing))
+        if missing > 0:
+            if missing > self.pool.free:
+                return False
+            sequence.blocks.extend(self.pool.allocate() for _ in range(missing))
         return True
 
     def advance(self, sequence: S, computed: int) -> None:
         """Record a step: `computed` committed tokens are in the pool, and whatever follows them is discarded."""
         self.states.commit(sequence)
-        extend_hashes(sequence.hashes, sequence.tokens, sequence.salt)
+        if len(sequence.hashes) < len(sequence.tokens) // BLOCK_SIZE:
+            extend_hashes(sequence.hashes, sequence.tokens, sequence.salt)
         for index in range(sequence.computed // BLOCK_SIZE, computed // BLOCK_SIZE):
             self.pool.cache(sequence.blocks[index], sequence.hashes[index])
         sequence.computed, sequence.next_row = computed, max(sequence.next_row, computed)
-        needed = blocks_for(len(sequence.tokens))
-        self.pool.release(sequence.blocks[needed:])
-        del sequence.blocks[needed:]
+        if (needed := blocks_for(len(sequence.tokens))) < len(sequence.blocks):
+            self.pool.release(sequence.blocks[needed:])
+            del sequence.blocks[needed:]
 
     def advance_draft(self, sequence: S, computed: int) -> None:
         """The same for the draft model, which also skips the shared blocks that it has filled for others."""
@@ -103,7 +107,8 @@ class Scheduler(Generic[S]):
         That one finishes its step: dropping proposals because of the blocks that they took would bias the answer.
         """
         for sequence in self.running:  # shrinks from its end as we go
-            while not self.reserve(sequence, len(sequence.tokens)):
+            length = len(sequence.tokens)
+            while length > len(sequence.blocks) * BLOCK_SIZE and not self.reserve(sequence, length):
                 if self.running[-1].in_flight:
                     return False
                 if self.preempt() is sequence:
@@ -157,7 +162,7 @@ class Scheduler(Generic[S]):
         self.waiting.remove(sequence)
         self.running.append(sequence)
         self.pool.share(hits)
-        sequence.blocks = hits.copy()
+        sequence.blocks = array("i", hits)
         self.reserve(sequence, len(sequence.tokens))
         for states in (self.states, self.draft_states):
             states.start(sequence)
@@ -186,5 +191,5 @@ class Scheduler(Generic[S]):
         self.pool.release(sequence.blocks)
         self.states.release(sequence)
         self.draft_states.release(sequence)
-        sequence.blocks = []
+        sequence.blocks = array("i")
         sequence.computed = sequence.draft_computed = sequence.in_flight = 0

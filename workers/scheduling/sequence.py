@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from array import array
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -27,7 +28,7 @@ class SequenceBlocks:
     next_row: int  # the first position whose logits are still to be processed: the last, unless plugins are replayed
     computed: int = 0  # tokens whose keys and values the target has stored
     draft_computed: int = 0  # the same for the draft
-    blocks: list[int] = field(default_factory=list)
+    blocks: array[int] = field(default_factory=lambda: array("i"))  # which a batch copies at once, however many
     hashes: list[bytes] = field(default_factory=list)  # one per whole block of tokens, made on demand
     cached: int | None = None  # tokens that the prefix cache gave when it first ran
     overtaken: int = 0  # times that a later sequence started while this one waited for blocks
@@ -50,6 +51,7 @@ class SequenceBlocks:
 class Sequence(SequenceBlocks):
     __slots__ = (
         "_ends",
+        "_least_length",
         "_parser",
         "_token_bytes",
         "chain",
@@ -58,6 +60,7 @@ class Sequence(SequenceBlocks):
         "index",
         "job",
         "matched_stop",
+        "most_length",
         "proposer_state",
         "text",
     )
@@ -69,6 +72,7 @@ class Sequence(SequenceBlocks):
         self.history = History(job.prompt, self.tokens)
         self.finish: FinishReason | None = None
         self.matched_stop = ""
+        self._least_length, self.most_length = len(job.prompt) + request.min_tokens, len(job.prompt) + job.max_tokens
         self.proposer_state: dict[object, Any] = {}  # by its owner: a proposer, or the planner
         self._token_bytes = model_info.token_bytes
         self._ends = {*request.stop_token_ids, *(() if request.ignore_eos else model_info.end_token_ids)}
@@ -104,7 +108,7 @@ class Sequence(SequenceBlocks):
             self.finish = FinishReason.STOP
         elif stop := self._read(token):
             self.finish, self.matched_stop = FinishReason.STOP, stop
-        elif self.produced >= self.job.max_tokens:
+        elif len(self.tokens) >= self.most_length:
             self.finish = FinishReason.LENGTH
 
     def _may_end(self) -> bool:
@@ -112,7 +116,7 @@ class Sequence(SequenceBlocks):
 
     def _read(self, token: int) -> str | None:
         """Add the token's text. Returns the stop string that it completes, if any."""
-        may_stop = self.produced > self.job.request.min_tokens
+        may_stop = len(self.tokens) > self._least_length
         if text := self._token_bytes.text(token):
             stop = self.text.push(text, may_stop=may_stop)
         else:

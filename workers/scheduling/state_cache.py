@@ -13,6 +13,7 @@ from tandem.workers.scheduling.sequence import SequenceBlocks
 SLOTS_PER_SEQUENCE = 2  # its own, and until its first pass the snapshot that it starts from
 SNAPSHOT_TOKENS = 2048  # a snapshot is kept at each multiple
 PROMPT_TAIL = 8  # last tokens of a prompt, which a chat template may render differently in the next turn
+_NO_PLAN = StatePlan()
 
 
 class States:
@@ -38,7 +39,7 @@ class States:
 
     def plan(self, sequence: SequenceBlocks, end: int) -> StatePlan:
         """For a pass that ends at position `end`, or at draft tokens after it."""
-        return StatePlan()
+        return _NO_PLAN
 
     def commit(self, sequence: SequenceBlocks) -> None:
         """The planned pass has run."""

@@ -45,6 +45,7 @@ class Forecast:
     def update(self) -> None:
         """Set `outcomes`: for each category that the next proposal may have, its probability and acceptance rate."""
         self.outcomes = [(n / len(self._recent), self._rates[each]) for each, n in Counter(self._recent).items()]
+        self.rate = sum(probability * rate for probability, rate in self.outcomes)
 
     def record(self, category: Category, accepted: bool, free_was_right: bool | None) -> None:
         self._recent.append(category)
@@ -57,7 +58,7 @@ class Forecast:
         chance = self._rates[free]
         compared = chance * self._rate_if_free[True] + (1 - chance) * self._rate_if_free[False]
         # A proposer that is skipped gets no new comparisons, so its overall rate is a floor.
-        return max(compared, sum(probability * rate for probability, rate in self.outcomes))
+        return max(compared, self.rate)
 
 
 class SequenceAcceptance:

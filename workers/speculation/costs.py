@@ -45,6 +45,8 @@ class CostCurve:
             over_time = spent > MEASURE_SECONDS
             if over_time and rows < 2 * last:
                 continue
+            if model.device.type != "cpu":  # a GPU loads kernels and picks algorithms for each new shape
+                _time_pass(model, rows)
             seconds[rows] = _time_pass(model, rows)
             spent, last = spent + seconds[rows], rows
             most_read = (1 - _unread(model.expert_share, rows)) / model.expert_share  # relative to one row

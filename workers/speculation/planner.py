@@ -51,12 +51,13 @@ class Planner:
         for acceptance in own.values():
             acceptance.recover()
         for proposal, token in zip(entry.proposals, tokens, strict=False):
-            category, accepted = proposal.category, proposal.token == token
+            category, accepted, others = proposal.category, proposal.token == token, proposal.alternatives
             if forecast := self.forecasts.get(category.proposer):
                 own[category.proposer].record(self.rates[category], accepted)
-                forecast.record(category, accepted, next((f.token == token for f in proposal.alternatives), None))
-            for scored in (proposal, *proposal.alternatives):
-                self.rates.record(scored.category, scored.token == token)
+                forecast.record(category, accepted, others[0].token == token if others else None)
+            self.rates.record(category, accepted)
+            for other in others:
+                self.rates.record(other.category, other.token == token)
 
     def chance(self, draft: Draft, proposal: Proposal) -> float:
         """The probability that the proposal is accepted, if those before it are."""
@@ -70,8 +71,7 @@ class Planner:
         ready = [draft for draft in drafts if proposer.is_ready(draft)]
         lags = {draft: lag for draft in drafts if draft not in ready and (lag := proposer.lag(draft)) is not None}
         able = [draft for draft in lags if not self.prefers_free(proposer, draft)]
-        rate = sum(probability * rate for probability, rate in self.forecasts[proposer.name].outcomes)
-        row_price = self._price(len(drafts), rate) / len(drafts)
+        row_price = self._price(len(drafts), self.forecasts[proposer.name].rate) / len(drafts)
         gains = {draft: self._gain(proposer, draft, lags[draft], row_price) for draft in able if not draft.fixed}
         ranked = sorted(gains, key=gains.__getitem__, reverse=True)
         if count := self.best_count([gains[draft] for draft in ranked], lambda rows: self._speed * cost(rows)):
@@ -89,6 +89,18 @@ class Planner:
             return False
         category, saved = draft.free[0].category, 0.0 if draft.fixed else self._plain_speed * proposer.cost(1)
         return self.rates[category] + saved >= self.forecasts[proposer.name].rate_beside(category)
+
+    def worth_another_pass(self, proposer: Proposer, drafts: list[Draft]) -> list[Draft]:
+        """Those for which one more proposal pays for its time and its row, when none of the tokens can be seen."""
+        cost, name = proposer.cost, proposer.name
+        assert cost
+        rate = self.forecasts[name].rate
+        chances = {draft: rate * self._sequence_acceptance(draft.sequence)[name].factor for draft in drafts}
+        for draft, chance in chances.items():
+            draft.survival *= chance  # its last proposal's
+        ranked = sorted(drafts, key=lambda draft: -draft.survival * chances[draft])
+        gains = [draft.survival * chances[draft] for draft in ranked]
+        return ranked[: self.best_count(gains, lambda more: self._price(more, rate) + self._speed * cost(more))]
 
     def worth_a_row(self, drafts: list[Draft]) -> list[Draft]:
         """Those whose last proposal is worth a row of the target's pass."""

@@ -1,7 +1,10 @@
 """What a source of proposals must provide, and what it is given."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+
+from torch import Tensor
 
 from tandem.workers.processors.chain import Chain
 from tandem.workers.scheduling.sequence import Sequence
@@ -21,6 +24,7 @@ class Draft:
     free: tuple[Proposal, ...] = ()  # those for the next position that cost nothing, best first
     forked_chain: Chain | None = None
     parent: "Draft | None" = None
+    planned: int = 0  # tokens that it is to get from `Proposer.launch`
 
     @property
     def sequence(self) -> Sequence:
@@ -33,7 +37,7 @@ class Draft:
     @property
     def length(self) -> int:
         """Committed tokens and draft tokens together."""
-        return self.entry.length + len(self.tokens)
+        return self.entry.length + len(self.entry.draft_tokens)
 
     @property
     def chain(self) -> Chain:
@@ -48,6 +52,14 @@ class Draft:
         return Draft(entry, self.limit - 1, fixed=False, parent=self)
 
 
+@dataclass(slots=True)
+class Drafting:
+    """Draft tokens that a device is still drawing."""
+
+    pending: Tensor  # what their negative ids stand for in the target's batch
+    collect: Callable[[], None]  # waits for them, puts them in the place of those ids, and adds their proposals
+
+
 class Proposer(ABC):
     """A proposer affects only speed: the verifier makes the answer exact whatever it proposes.
 
@@ -57,10 +69,19 @@ class Proposer(ABC):
     name: str  # keys its acceptance statistics
     cost: CostCurve | None = None  # of one call of `propose`; None if it is free, and so is always called
     priors = MODEL_PRIORS  # with a cost: the priors of its categories
+    launches = False  # with a cost: the drafter calls `launch`, and not `propose`
 
     @abstractmethod
     def propose(self, drafts: list[Draft]) -> dict[Draft, Proposal]:
         """The next token of each draft for which it has one."""
+
+    def launch(self, drafts: list[Draft]) -> Drafting | None:
+        """Queue the work for each draft's `planned` tokens, or none of them, with no wait. The most come first."""
+        raise NotImplementedError
+
+    def reach(self, draft: Draft) -> int:
+        """The most tokens that it can launch for a draft that has a `lag`."""
+        return draft.limit
 
     def observe(self, batch: list[Scheduled]) -> None:  # noqa: B027
         """Called after each step, once the accepted tokens are in their sequences."""

@@ -10,7 +10,7 @@ from tandem.workers.processors.base import Tokens
 from tandem.workers.processors.chain import Chain
 from tandem.workers.processors.history import View
 from tandem.workers.processors.share import Share
-from tandem.workers.sampling.sampler import Row
+from tandem.workers.sampling.rows import Row
 from tandem.workers.scheduling.sequence import Sequence
 from tandem.workers.scheduling.state_cache import States
 from tandem.workers.speculation.acceptance import Category
@@ -20,7 +20,8 @@ from tandem.workers.speculation.acceptance import Category
 class Proposal:
     token: int
     category: Category
-    q: Tensor | None = None  # [vocab]: the distribution that it was drawn from, where rejection sampling needs it
+    q: Tensor | None = None  # [rows, vocab]: the distributions of its pass, where rejection sampling needs them
+    q_row: int = 0  # the one that it was drawn from
     alternatives: tuple["Proposal", ...] = ()  # free proposals that were not used, best first; kept for statistics
 
 
@@ -30,6 +31,8 @@ class Scheduled:
 
     Only the last proposal can go without a row. It is tested like any other, so the decision to give a proposal a
     row may depend on its token without biasing the answer.
+
+    Until they are collected, tokens that a GPU drew are in `draft_tokens` as negative ids, with no proposal.
     """
 
     sequence: Sequence
@@ -56,17 +59,18 @@ class Scheduled:
     @property
     def samples(self) -> bool:
         """Whether the step reaches the sequence's last token, and so yields a new one."""
-        return self.end == self.length
+        return self.sequence.computed + self.count == self.length
 
     @property
     def wanted(self) -> int:
         """Its rows of logits in the target's pass."""
-        return max(0, self.end - self.sequence.first_row) + len(self.draft_tokens)
+        sequence = self.sequence
+        return max(0, sequence.computed + self.count - sequence.first_row) + len(self.draft_tokens)
 
     def span(self, states: States) -> Span:
-        sequence = self.sequence
-        token_ids = sequence.tokens[sequence.computed : self.end] + self.draft_tokens
-        return Span(token_ids, sequence.computed, sequence.blocks, self.wanted, states.plan(sequence, self.end))
+        sequence, end = self.sequence, self.end
+        token_ids = sequence.tokens[sequence.computed : end] + self.draft_tokens
+        return Span(token_ids, sequence.computed, sequence.blocks, self.wanted, states.plan(sequence, end))
 
     def history(self, ahead: int) -> Tokens:
         """What a processor sees once the first `ahead` draft tokens are taken as accepted."""
@@ -74,6 +78,6 @@ class Scheduled:
 
     def row(self, ahead: int, chain: Chain) -> Row:
         """The sampler's input for the token after the first `ahead` draft tokens."""
-        job = self.sequence.job
-        position = self.length - len(job.prompt) + ahead
-        return Row(job.request, self.sequence.index, position, chain, self.history(ahead) if chain else None, self.seed)
+        sequence = self.sequence
+        job, history = sequence.job, View(sequence.history, self.length, tuple(self.draft_tokens[:ahead]))
+        return Row(job.request, sequence.index, self.length - len(job.prompt) + ahead, chain, history, self.seed)

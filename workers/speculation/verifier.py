@@ -5,73 +5,72 @@ accepted with probability min(1, p/q), or else replaced by a draw from max(0, p 
 accepted if the target draws the same token with the same noise. Either way the answer's distribution is exactly p.
 """
 
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from tandem.workers.checkpoint.token_bytes import TokenBytes
-from tandem.workers.errors import Overloaded, RequestError
+from tandem.workers.errors import RequestError
 from tandem.workers.processors.base import Tokens
+from tandem.workers.processors.chain import Chain, Faults
 from tandem.workers.processors.faults import ProcessorOutOfMemory
 from tandem.workers.processors.history import View
-from tandem.workers.processors.share import next_wave
-from tandem.workers.protocol import Logprob, Origin
+from tandem.workers.processors.share import Share
 from tandem.workers.sampling.logprobs import NOT_FINITE, Scores, as_logprobs
-from tandem.workers.sampling.sampler import Sampler, upload
+from tandem.workers.sampling.sampler import Sampler
 from tandem.workers.speculation.scheduled import Scheduled
+from tandem.workers.speculation.verdict import Verdict, out_of_memory
+from tandem.workers.transfer import Download, Moment, upload
 
-SAMPLER_ROWS = 256  # sampled at once, which bounds the memory that the sampler takes
+SAMPLER_ROWS = 256  # sampled at once where that takes copies, which bounds the memory that the sampler takes
+
+
+class Run(NamedTuple):
+    """Consecutive positions of one sequence."""
+
+    verdict: Verdict
+    chain: Chain
+    first: int
+    end: int
+
+
+@dataclass(slots=True)
+class Draw:
+    """The work on the device for some runs, a row for each position. No sequence changes until it is read."""
+
+    tokens: Tensor
+    download: Download
+    faults: Faults
+    scored: dict[int, int]  # for each row that wants logprobs, its index in `scores`
+    scores: Callable[[], Scores] | None
 
 
 @dataclass(slots=True, eq=False)
-class Verdict:
-    """What one step yields for one sequence. A token's `ahead` is the number of draft tokens before it."""
+class Verification:
+    """A step's, between its launch and its finish."""
 
-    entry: Scheduled
-    first_row: int  # of its first token in the step's logits
-    open: bool  # whether the next position is still to be verified
-    tokens: list[int] = field(default_factory=list)
-    origins: list[Origin] = field(default_factory=list)
-    logprobs: list[Logprob] = field(default_factory=list)
-    error: RequestError | None = None
-    out_of_memory: bool = False
+    verdicts: list[Verdict]
+    logits: Tensor
+    shares: list[Share]  # whose step has not ended
+    alone: bool  # one request has the step
+    draws: list[tuple[list[Run], Draw | None]] = field(default_factory=list)  # unread; None if memory ran out
+    done: Moment | None = None  # of the last draw
 
     @property
-    def accepted(self) -> int:
-        return self.origins.count(Origin.ACCEPTED)
-
-    def append(self, token: int) -> None:
-        """Add the token of the next position to the sequence, and go on only if it was the draft token."""
-        draft_tokens, ahead = self.entry.draft_tokens, len(self.tokens)
-        if ahead == len(draft_tokens):
-            origin = Origin.BONUS
-        else:
-            origin = Origin.ACCEPTED if token == draft_tokens[ahead] else Origin.RECOVERED
-        self.tokens.append(token)
-        self.origins.append(origin)
-        self.entry.sequence.append(token)
-        self.open = origin is Origin.ACCEPTED and self.entry.sequence.finish is None
-
-    def is_ready(self, ahead: int) -> bool:
-        """If its grammar's mask is not, the token is drawn in a later step. No processor has been called for it."""
-        chain = self.entry.sequence.chain
-        self.open = self.open and (not chain.constrained or chain.ready(self.entry.history(ahead)))
-        return self.open
-
-    def postpone(self) -> None:
-        """Out of memory: draw the next token in a later step. A stateful plugin cannot be called twice for it."""
-        if self.open:
-            self.open, self.out_of_memory = False, True
-            if self.entry.sequence.chain.needs_replay:
-                self.error = Overloaded("the GPU ran out of memory while its processors ran: try again")
+    def ran_out_of_memory(self) -> bool:
+        """As far as is known before the draws are read."""
+        failed = (error for _, draw in self.draws if draw for error in draw.faults.known.values())
+        return not all(draw for _, draw in self.draws) or any(isinstance(each, ProcessorOutOfMemory) for each in failed)
 
 
 class Verifier:
     """Goes position by position, so each processor is called as it would be without speculation.
 
-    With `all_positions`, a sequence whose processors are all pure has all its positions sampled at once, and what lies
-    past a rejection or a stop is discarded, errors included. That saves round trips to a GPU.
+    With `all_positions`, a sequence that has no stateful plugin has all its positions sampled at once, and what lies
+    past a rejection or a stop is discarded, errors included. A GPU is then waited for once.
     """
 
     def __init__(self, sampler: Sampler, token_bytes: TokenBytes, *, all_positions: bool) -> None:
@@ -79,103 +78,196 @@ class Verifier:
         self.token_bytes = token_bytes
         self.all_positions = all_positions
 
-    def verify(self, batch: list[Scheduled], logits: Tensor) -> list[Verdict]:
-        """`logits` holds the rows that the entries' spans wanted, in order."""
-        verdicts, row, shares = [], 0, {entry.share for entry in batch}
+    def launch(self, batch: list[Scheduled], logits: Tensor) -> Verification:
+        """Draw all that needs no earlier draw's result. `logits`, the rows that the spans wanted, are overwritten."""
+        shares, row = list({entry.sequence.chain.share for entry in batch}), 0
+        work = Verification([], logits, shares, alone=len(shares) == 1)
         for share in shares:
             share.begin_phase()
         for entry in batch:
-            samples = entry.samples  # a replay that is cut short changes it
-            replayed = max(0, min(entry.end, entry.length - 1) - entry.sequence.next_row)
-            try:
-                error = self._replay(entry, logits[row : row + replayed]) if replayed else None
-            except torch.OutOfMemoryError:
-                error = Overloaded("the GPU ran out of memory while its processors caught up: try again")
-            verdicts.append(Verdict(entry, row + replayed, open=entry.samples and error is None, error=error))
-            row += replayed + samples + len(entry.draft_tokens)
-        unfinished = sorted(verdicts, key=lambda verdict: verdict.entry.length)  # a choice that is behind goes first
-        while unfinished := [verdict for verdict in unfinished if verdict.open]:
-            offered = [(verdict, ahead) for verdict in unfinished for ahead in self._next_positions(verdict)]
-            positions, later = next_wave(offered, lambda position: position[0].entry.share)
-            unfinished = list(dict.fromkeys(verdict for verdict, _ in later + positions))
-            positions = [(verdict, ahead) for verdict, ahead in positions if verdict.is_ready(ahead)]
-            for first in range(0, len(positions), SAMPLER_ROWS):
-                self._decide(positions[first : first + SAMPLER_ROWS], logits)
-        for share in shares:
-            share.end_step()
-        return verdicts
+            samples, replayed = entry.samples, min(entry.end, entry.length - 1) - entry.sequence.next_row
+            verdict = Verdict(entry, row, samples, end=len(entry.draft_tokens) + 1)
+            if replayed > 0:
+                verdict.first_row += replayed
+                self._replay(verdict, logits[row : row + replayed], alone=work.alone)
+            work.verdicts.append(verdict)
+            row = verdict.first_row + samples + len(entry.draft_tokens)
+        self._launch_waves(work, [verdict for verdict in work.verdicts if verdict.open])
+        if not any(verdict.open and verdict.launched < verdict.end for verdict in work.verdicts):
+            _end_step(work)
+        return work
 
-    def _replay(self, entry: Scheduled, logits: Tensor) -> RequestError | None:
+    def finish(self, work: Verification) -> list[Verdict]:
+        unfinished = work.verdicts
+        while work.draws:
+            draws, work.draws = work.draws, []
+            if work.done:
+                work.done.wait()  # once for all of them
+            for runs, draw in draws:
+                self._read(runs, draw, alone=work.alone)
+            unfinished = [verdict for verdict in unfinished if verdict.open and verdict.launched < verdict.end]
+            self._launch_waves(work, unfinished)
+        _end_step(work)
+        return work.verdicts
+
+    def _replay(self, verdict: Verdict, logits: Tensor, *, alone: bool) -> None:
         """After a failover, call the rebuilt processors with the logits that the old ones saw."""
-        sequence = entry.sequence
+        entry, sequence = verdict.entry, verdict.entry.sequence
         for position, row in enumerate(logits, sequence.next_row):
-            if entry.share.affordable() < 1:
-                entry.count = position - sequence.computed  # the rest is computed again in a later step
-                break
-            entry.share.rows += 1
-            if error := sequence.chain.replay(Tokens.of(View(sequence.history, position + 1)), row):
-                return error
-        return None
-
-    def _next_positions(self, verdict: Verdict) -> range:
-        ahead = len(verdict.tokens)
-        at_once = self.all_positions and verdict.entry.sequence.chain.pure
-        return range(ahead, (len(verdict.entry.draft_tokens) if at_once else ahead) + 1)
-
-    def _decide(self, positions: list[tuple[Verdict, int]], step_logits: Tensor) -> None:
-        try:
-            tokens, errors, logprobs = self._draw(positions, step_logits)
-        except torch.OutOfMemoryError:
-            for verdict, _ in positions:
-                verdict.postpone()
+            try:
+                if entry.share.affordable() >= 1:
+                    entry.share.rows += 1
+                    verdict.error = sequence.chain.replay(Tokens.of(View(sequence.history, position + 1)), row)
+                    if verdict.error is None:
+                        continue
+            except torch.OutOfMemoryError:
+                verdict.out_of_memory = True
+                verdict.error = out_of_memory(alone=alone) if sequence.chain.called_at > position else None
+            entry.count, verdict.open = position - sequence.computed, False  # the rest is computed in a later step
             return
-        for index, (verdict, _) in enumerate(positions):
-            if not verdict.open:
-                continue
-            if isinstance(errors.get(index), ProcessorOutOfMemory):
-                verdict.postpone()
-                continue
-            if index in errors or tokens[index] < 0:
-                verdict.error = errors.get(index) or RequestError(NOT_FINITE)
-                verdict.open = False
-                continue
-            verdict.append(tokens[index])
-            if index in logprobs:
-                count = verdict.entry.sequence.job.request.logprobs or 0
-                verdict.logprobs += as_logprobs([tokens[index]], logprobs[index], count, self.token_bytes.token)
 
-    def _draw(
-        self, positions: list[tuple[Verdict, int]], step_logits: Tensor
-    ) -> tuple[list[int], dict[int, RequestError], dict[int, Scores]]:
-        """All the work on the device. No sequence changes until it is done."""
-        rows = [verdict.entry.row(ahead, verdict.entry.sequence.chain) for verdict, ahead in positions]
-        indices = upload([verdict.first_row + ahead for verdict, ahead in positions], step_logits)
-        logits = step_logits.index_select(0, indices)  # a copy: logprobs are read from the unprocessed rows
-        errors = self.sampler.process_logits(rows, logits)
-        self._rejection_sample(positions, logits)
-        tokens = self.sampler.draw(rows, logits)
-        asking = [index for index, row in enumerate(rows) if row.request.logprobs is not None]
-        logprobs = {}
-        if asking:
-            picks = upload(asking, logits)
-            scores = self.sampler.score(step_logits.index_select(0, indices[picks]), tokens[picks].clamp_min(0))
-            logprobs = dict(zip(asking, scores[:, None], strict=True))
-        return tokens.tolist(), errors, logprobs
+    def _launch_waves(self, work: Verification, verdicts: list[Verdict]) -> None:
+        """A wave has the rows that their requests can afford before the clock is read again."""
+        if len(work.shares) < len(work.verdicts):  # of a request's choices, one that is behind goes first
+            verdicts = sorted(verdicts, key=lambda verdict: verdict.entry.length)
+        while verdicts:
+            runs, verdicts = self._next_wave(verdicts)
+            runs.sort(key=lambda run: run.verdict.first_row)
+            for some in self._parts(runs):
+                try:
+                    draw = self._draw(some, work.logits)
+                    work.done = draw.download.done
+                except torch.OutOfMemoryError:
+                    draw = None
+                work.draws.append((some, draw))
 
-    def _rejection_sample(self, positions: list[tuple[Verdict, int]], logits: Tensor) -> None:
-        """For the proposals that came with their q.
+    def _next_wave(self, verdicts: list[Verdict]) -> tuple[list[Run], list[Verdict]]:
+        """Also those to offer again after it. What a request cannot afford waits for a later step."""
+        runs, later, rooms = list[Run](), list[Verdict](), dict[Share, float]()
+        for verdict in verdicts:
+            chain, first = verdict.entry.sequence.chain, verdict.launched
+            share = chain.share
+            room = rooms[share] if share in rooms else share.affordable()
+            if room < 1:
+                if share in rooms:
+                    later.append(verdict)
+                else:
+                    verdict.end = first
+                continue
+            at_once = self.all_positions and not chain.needs_replay
+            end = first + int(min(room, verdict.end - first)) if at_once else first + 1
+            rooms[share] = room - (end - first)
+            share.rows += end - first
+            runs += (Run(verdict, chain, first, end),) if chain.pure else _stateful_runs(verdict, first, end)
+            verdict.launched = end
+            if at_once and end < verdict.end:
+                later.append(verdict)
+        return runs, later
 
-        The others need only a draw from p, which accepts them if it agrees: that is the rule under shared noise, and
-        it is what rejection sampling reduces to when q is one-hot.
-        """
-        tested, tokens, qs = [], [], []
-        for index, (verdict, ahead) in enumerate(positions):
-            for proposal in verdict.entry.proposals[ahead : ahead + 1]:
-                if proposal.q is not None:
-                    tested.append(index)
-                    tokens.append(proposal.token)
-                    qs.append(proposal.q)
-        if tested:
-            indices = upload(tested, logits)
-            results = self.sampler.rejection_sample(logits.index_select(0, indices), tokens, torch.stack(qs))
-            logits.index_copy_(0, indices, results)
+    def _parts(self, runs: list[Run]) -> Iterator[list[Run]]:
+        """A GPU samples consecutive rows in place, so there the commonest steps need no parts."""
+        rows = sum([run.end - run.first for run in runs])
+        if rows > SAMPLER_ROWS and not (self.sampler.on_gpu and _needs_no_copy(runs, rows)):
+            start = rows = 0
+            for index, run in enumerate(runs):
+                if rows and rows + run.end - run.first > SAMPLER_ROWS:
+                    yield runs[start:index]
+                    start, rows = index, 0
+                rows += run.end - run.first
+            runs = runs[start:]
+        if runs:
+            yield runs
+
+    def _draw(self, runs: list[Run], step_logits: Tensor) -> Draw:
+        owners, aheads, indices, scored = list[int](), list[int](), list[int](), dict[int, int]()
+        tested: dict[int, tuple[Tensor, list[tuple[int, int, int]]]] = {}  # by the identity of q
+        for owner, (verdict, _, first, end) in enumerate(runs):
+            row = len(owners)
+            if verdict.entry.sequence.job.request.logprobs is not None:
+                scored |= {row + index: len(scored) + index for index in range(end - first)}
+            for proposal in verdict.entry.proposals[first:end]:
+                if (q := proposal.q) is not None:
+                    if id(q) not in tested:
+                        tested[id(q)] = q, []
+                    tested[id(q)][1].append((row, proposal.token, proposal.q_row))
+                row += 1
+            owners += [owner] * (end - first)
+            aheads += range(first, end)
+            indices += range(verdict.first_row + first, verdict.first_row + end)
+        sampler, device = self.sampler, step_logits.device
+        rows = sampler.rows([run.verdict.entry.row(run.end - 1, run.chain) for run in runs]).at(owners, aheads)
+        raw = step_logits.index_select(0, upload([indices[row] for row in scored], device)) if scored else None
+        if indices[-1] - indices[0] == len(indices) - 1:
+            logits = step_logits[indices[0] : indices[-1] + 1]
+        else:
+            logits = step_logits.index_select(0, upload(indices, device))
+        faults = sampler.process_logits(rows, logits)
+        # A proposal without its q needs only a draw from p, which accepts it if it agrees. That is the rule under
+        # shared noise, and it is what rejection sampling reduces to when q is one-hot.
+        for q, triples in tested.values():
+            tested_rows, proposals, q_rows = zip(*triples, strict=True)
+            sampler.rejection_sample(logits, tested_rows, proposals, q, q_rows)
+        tokens, scores = sampler.draw(rows, logits), None
+        if raw is not None:
+            scores = sampler.launch_score(raw, tokens.index_select(0, upload(list(scored), device)).clamp_min(0))
+        return Draw(tokens, Download(tokens), faults, scored, scores)
+
+    def _read(self, runs: list[Run], draw: Draw | None, *, alone: bool) -> None:
+        if draw is None:
+            for run in runs:
+                if run.verdict.open:
+                    run.verdict.postpone(alone=alone)
+            return
+        tokens, errors, row = draw.download.read().tolist(), draw.faults.read(), 0
+        scores = draw.scores() if draw.scores else None
+        for verdict, chain, first, end in runs:
+            for index in range(row, row := row + end - first):
+                if not verdict.open:
+                    break
+                if (token := tokens[index]) < 0 or index in errors:
+                    _fail(verdict, chain, errors.get(index), alone=alone)
+                    break
+                verdict.append(token)
+                if scores is not None and (place := draw.scored.get(index)) is not None:
+                    count = verdict.entry.sequence.job.request.logprobs or 0
+                    verdict.logprobs += as_logprobs([token], scores[place : place + 1], count, self.token_bytes.token)
+
+
+def _stateful_runs(verdict: Verdict, first: int, end: int) -> list[Run]:
+    """A sequence's own processors see only accepted tokens. Later positions go through a fork of its built-ins."""
+    entry, chain, runs = verdict.entry, verdict.entry.sequence.chain, []
+    if first == len(verdict.tokens):
+        if chain.constrained and not chain.ready(entry.history(first)):  # its mask is left for a later step
+            verdict.end = first
+            return []
+        runs.append(Run(verdict, chain, first, first := first + 1))
+    if first < end:
+        if verdict.look_ahead is None:
+            verdict.look_ahead = chain.fork()
+            verdict.look_ahead.forked = False  # a plugin that fails must not be left out
+        if verdict.look_ahead.failures:
+            verdict.end = first
+        else:
+            runs.append(Run(verdict, verdict.look_ahead, first, end))
+    return runs
+
+
+def _fail(verdict: Verdict, chain: Chain, error: RequestError | None, *, alone: bool) -> None:
+    if isinstance(error, ProcessorOutOfMemory):
+        verdict.postpone(alone=alone)
+    elif chain is not verdict.look_ahead:  # a fork has lower limits, so the next step tries that position again
+        verdict.error = error or RequestError(NOT_FINITE)
+    verdict.open = False
+
+
+def _needs_no_copy(runs: list[Run], rows: int) -> bool:
+    first, last = runs[0], runs[-1]
+    return last.verdict.first_row + last.end - first.verdict.first_row - first.first == rows and all(
+        run.chain.steady and run.verdict.entry.sequence.job.request.logprobs is None for run in runs
+    )
+
+
+def _end_step(work: Verification) -> None:
+    for share in work.shares:
+        share.end_step()
+    work.shares = []

@@ -12,7 +12,7 @@ from tandem.workers.errors import InvalidRequest, Overloaded, Unavailable
 from tandem.workers.processors.base import LogitsProcessor
 from tandem.workers.processors.builtin import penalties
 from tandem.workers.speculation import verifier
-from tests.workers.harness import ask, drive, run, submit, table_engine
+from tests.workers.harness import ask, drive, like_a_gpu, resumed, run, submit, table_engine
 
 pytestmark = pytest.mark.usefixtures("quiet_interpreter")
 
@@ -72,16 +72,16 @@ def answers(results):
 @pytest.mark.parametrize("place", ["target", "draft", "sampler", "logprobs", "built-in", "plugin"])
 def test_running_out_of_memory_anywhere_preempts_and_changes_no_answer(place, monkeypatch):
     requests = [fields | {"processors": [{"name": "pure"}]} for fields in REQUESTS]
+    requests[::2] = [fields | {"draft_tokens": 0, "max_tokens": 60} for fields in requests[::2]]  # these run ahead
     expected = answers(run(table_engine(TABLE, DRAFT, {"pure": Pure}), *requests))
     monkeypatch.setattr(capacity, "RECOVERY_STEPS", 1)
     monkeypatch.setattr(verifier, "SAMPLER_ROWS", 3)
-    engine, chance = table_engine(TABLE, DRAFT, {"pure": Pure}), random.Random(0)
-    engine.verifier.all_positions = True
+    engine, chance = like_a_gpu(table_engine(TABLE, DRAFT, {"pure": Pure})), random.Random(0)
     owner, name = {
         "target": (engine.target, "forward"),
         "draft": (engine.drafter.proposers[-1].model, "forward"),
         "sampler": (engine.verifier.sampler, "draw"),
-        "logprobs": (engine.verifier.sampler, "score"),
+        "logprobs": (engine.verifier.sampler, "launch_score"),
         "built-in": (penalties, "add"),
         "plugin": (Pure, "__call__"),
     }[place]
@@ -153,8 +153,24 @@ def test_a_request_is_not_blamed_when_nothing_fits(monkeypatch):
 def test_a_stateful_plugin_is_never_asked_twice_for_one_token(monkeypatch):
     engine = table_engine(TABLE, plugins={"stateful": Stateful})
     exhaust_memory(
-        monkeypatch, engine.verifier.sampler, "draw", lambda rows, logits: len(rows) == 2 and rows[0].position > 0
+        monkeypatch, engine.verifier.sampler, "draw", lambda rows, logits: len(rows) == 2 and rows.position(0, 0) > 0
     )
     stateful, plain = run(engine, {**REQUESTS[0], "processors": [{"name": "stateful"}]}, REQUESTS[1])
     assert isinstance(stateful.error, Overloaded)
     assert (plain.error, len(plain.tokens)) == (None, 30)
+
+
+@pytest.mark.parametrize("resumed_after", [0, 5], ids=["sampling", "replaying"])
+def test_running_out_in_a_built_in_before_a_stateful_plugin_fails_no_request(monkeypatch, resumed_after):
+    first, second = (table_engine(TABLE, plugins={"stateful": Stateful}) for _ in range(2))
+    fields = {**REQUESTS[0], "processors": [{"name": "stateful"}]}
+    expected, calls = ask(first, **fields), iter(range(1000))
+    failures = exhaust_memory(monkeypatch, penalties, "add", lambda *_: next(calls) == resumed_after + 2)
+    result = resumed(first, second, resumed_after, **fields | {"draft_tokens": 0})
+    assert (result.error, result.tokens, len(failures)) == (None, expected.tokens, 1)
+
+
+def test_a_stateful_plugin_that_runs_out_with_no_other_request_is_not_told_to_try_again(monkeypatch):
+    exhaust_memory(monkeypatch, Stateful, "__call__", lambda *_: True)
+    result = ask(table_engine(TABLE, plugins={"stateful": Stateful}), **REQUESTS[0], processors=[{"name": "stateful"}])
+    assert isinstance(result.error, InvalidRequest)

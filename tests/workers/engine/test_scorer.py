@@ -181,7 +181,7 @@ def test_logits_that_are_not_numbers_end_only_their_own_request(max_tokens, valu
 
 def test_a_step_that_runs_out_of_memory_while_it_scores_is_repeated_in_smaller_ones(family, monkeypatch):
     _, engine, _ = family
-    fields, score = scoring(zoo.some_tokens(60, 7), max_tokens=2), engine.verifier.sampler.score
+    fields, score = scoring(zoo.some_tokens(60, 7), max_tokens=2), engine.verifier.sampler.launch_score
     expected = outcome(ask(forget(engine), **fields))
 
     def scarce(logits, tokens):
@@ -189,7 +189,7 @@ def test_a_step_that_runs_out_of_memory_while_it_scores_is_repeated_in_smaller_o
             raise torch.OutOfMemoryError
         return score(logits, tokens)
 
-    monkeypatch.setattr(engine.verifier.sampler, "score", scarce)
+    monkeypatch.setattr(engine.verifier.sampler, "launch_score", scarce)
     for name in ("step_tokens", "max_sequences"):
         monkeypatch.setattr(engine.scheduler, name, getattr(engine.scheduler, name))  # restored afterwards
     assert outcome(ask(forget(engine), **fields)) == expected

@@ -21,7 +21,8 @@ from tandem.workers.models.cpu.model import CpuModel
 from tandem.workers.models.cpu.packer import PRECISIONS, Packer
 from tandem.workers.processors.chain import Chain
 from tandem.workers.request import Request
-from tandem.workers.sampling.sampler import Row, Sampler
+from tandem.workers.sampling.rows import Row
+from tandem.workers.sampling.sampler import Sampler
 from tests.workers.models import zoo
 from tests.workers.models.schemes import SCHEMES, random_weight
 
@@ -88,7 +89,8 @@ def digest_of(name, chip):
     logits = zoo.logits_of(model, [7 * position % zoo.VOCAB for position in range(50)])
     assert logits.isfinite().all() and logits.std() > 0.1
     sampler, request = Sampler(model.device), Request(prompt="a", seed=7, temperature=0.9, top_k=50, top_p=0.9)
-    rows, processed = [Row(request, 0, position, Chain([]), None) for position in range(len(logits))], logits.clone()
+    rows = sampler.rows([Row(request, 0, position, Chain([])) for position in range(len(logits))])
+    processed = logits.clone()
     sampler.process_logits(rows, processed)
     tokens = sampler.draw(rows, processed)
     results = (logits.numpy(), sampler.score(logits, tokens), tokens.numpy())

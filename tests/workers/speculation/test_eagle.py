@@ -16,7 +16,7 @@ from tandem.workers.models.base import ModelOutput, Part
 from tandem.workers.models.eagle.load import build_on_cpu
 from tandem.workers.models.eagle.tensors import HeadTensors
 from tests.workers.engine.test_invariance import PLUGINS, outcome, requests, speculation
-from tests.workers.harness import TableModel, ask, assemble, letters_model_info, make_engine, resumed, run
+from tests.workers.harness import TableModel, ask, assemble, letters_model_info, like_a_gpu, make_engine, resumed, run
 from tests.workers.models.eagle.heads import Reference, write_head
 from tests.workers.models.pipeline.test_split_model import start
 from tests.workers.speculation import trigram
@@ -51,6 +51,25 @@ def test_a_head_that_predicts_its_target_is_accepted_at_every_depth(pair, more):
     for cached in (0, 32):
         result = ask(engine, **fields, max_tokens=1 + 8 * (DEPTH + 1))
         assert (result.accepted, result.drafted, result.steps, result.cached) == (8 * DEPTH, 8 * DEPTH, 9, cached)
+
+
+@pytest.mark.parametrize("seed", [1, None])
+def test_a_head_is_accepted_at_every_depth_when_the_host_sees_none_of_its_tokens(pair, seed):
+    engine = like_a_gpu(only_the_head(make_engine(*pair, exact_draft=True, step_tokens=13)))
+    fields = SAMPLED | {"allowed_token_ids": trigram.IDS, "seed": seed, "frequency_penalty": 0.5}
+    batch = [
+        fields | {"prompt_token_ids": TEXT[depth:40], "draft_tokens": depth, "max_tokens": 1 + 8 * (depth + 1)}
+        for depth in (1, DEPTH, 0, 2)
+    ]
+    assert [(each.accepted, each.drafted) for each in run(engine, *batch)] == [(8, 8), (32, 32), (0, 0), (16, 16)]
+
+
+def test_a_head_catches_up_on_the_steps_that_ran_ahead_without_it(pair):
+    engine = like_a_gpu(only_the_head(make_engine(*pair, exact_draft=True)))
+    fields = SAMPLED | {"allowed_token_ids": trigram.IDS, "seed": 1}
+    first = ask(engine, **fields | {"draft_tokens": 0}, prompt_token_ids=TEXT[:5], max_tokens=45)
+    result = ask(engine, **fields, prompt_token_ids=TEXT[:5] + first.tokens, max_tokens=1 + 2 * (DEPTH + 1))
+    assert (result.cached, result.accepted) == (48, 2 * DEPTH)
 
 
 def test_a_worker_starts_with_a_head_and_uses_it_unasked(pair):

@@ -16,7 +16,7 @@ from tandem import LogitsProcessor
 from tandem.workers.processors.chain import Chain
 from tandem.workers.speculation.proposers.draft_model import DraftModelProposer
 from tandem.workers.speculation.scheduled import Scheduled
-from tests.workers.harness import run, table_engine
+from tests.workers.harness import like_a_gpu, run, table_engine
 
 END, A, B, C, SPACE = range(5)
 TEXTS = ["", "a", "b", "c", " "]
@@ -173,11 +173,15 @@ def test_answers_follow_the_exact_distribution(case, draft, rule):
     assert p_value(engine_with(draft), case, seeded=rule == "shared_noise") > THRESHOLD
 
 
-@pytest.mark.parametrize("case", ["plain", "soft_mix", "stops", "bad_words"])
-def test_verifying_all_positions_at_once_is_exact(case):
-    engine = engine_with("good")
-    engine.verifier.all_positions = True
-    assert p_value(engine, case) > THRESHOLD
+@pytest.mark.parametrize("case", ["plain", "soft_mix", "stops", "bad_words", "min_tokens", "dry", "regex", "hard_mix"])
+def test_drafting_unseen_and_verifying_all_positions_at_once_is_exact(case):
+    assert p_value(like_a_gpu(engine_with("good")), case) > THRESHOLD
+
+
+def test_a_draft_that_draws_no_token_on_a_gpu_is_exact():
+    engine = like_a_gpu(engine_with("good"))
+    engine.drafter.proposers[-1].model.table[:, A] = np.nan
+    assert p_value(engine, "plain") > THRESHOLD
 
 
 @pytest.mark.parametrize("draft", ["good", "hostile"])
@@ -209,6 +213,7 @@ def test_a_verifier_that_skips_the_processors_on_proposals_is_caught(monkeypatch
     def unprocessed_past_the_first(self, ahead, chain):
         return correct(self, ahead, Chain([]) if ahead and not chain.forked else chain)
 
+    monkeypatch.setattr(Chain, "fork", lambda chain: Chain(chain.entries, forked=True, share=chain.share))
     monkeypatch.setattr(Scheduled, "row", unprocessed_past_the_first)
     assert p_value(engine_with("good"), "frequency") < THRESHOLD
 
@@ -217,10 +222,8 @@ def test_a_verifier_that_uses_the_unprocessed_q_is_caught(monkeypatch):
     correct = DraftModelProposer._sample
 
     def with_raw_q(self, drafts, rows, logits):
-        raw = dict(zip(drafts, logits.softmax(-1), strict=True))
-        return {
-            draft: replace(proposal, q=raw[draft]) for draft, proposal in correct(self, drafts, rows, logits).items()
-        }
+        raw = logits.softmax(-1)
+        return {draft: replace(proposal, q=raw) for draft, proposal in correct(self, drafts, rows, logits).items()}
 
     monkeypatch.setattr(DraftModelProposer, "_sample", with_raw_q)
     assert p_value(engine_with("good"), "frequency") < THRESHOLD
@@ -230,7 +233,8 @@ def test_a_proposer_that_drops_a_proposal_after_seeing_it_is_caught(monkeypatch)
     correct = DraftModelProposer._sample
 
     def only_the_likeliest(self, drafts, rows, logits):
-        return {draft: it for draft, it in correct(self, drafts, rows, logits).items() if it.q[it.token] == it.q.max()}
+        proposals = correct(self, drafts, rows, logits)
+        return {draft: it for draft, it in proposals.items() if it.token == it.q[it.q_row].argmax()}
 
     monkeypatch.setattr(DraftModelProposer, "_sample", only_the_likeliest)
     assert p_value(engine_with("good"), "plain") < THRESHOLD

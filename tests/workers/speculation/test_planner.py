@@ -5,9 +5,10 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+import torch
 
+from tandem.workers import transfer
 from tandem.workers.config import EngineConfig
-from tandem.workers.engine import engine as engine_module
 from tandem.workers.speculation import costs
 from tandem.workers.speculation.acceptance import MODEL_PRIORS, Category
 from tandem.workers.speculation.costs import TARGET_ROWS, CostCurve
@@ -16,7 +17,7 @@ from tandem.workers.speculation.proposer import Proposer
 from tandem.workers.speculation.proposers import draft_model, self_draft
 from tandem.workers.speculation.proposers.lookup import NgramSearch, PredictionSearch
 from tandem.workers.speculation.scheduled import Proposal
-from tests.workers.harness import TableCopy, TableModel, ask, assemble, letters_model_info, run
+from tests.workers.harness import TableCopy, TableModel, ask, assemble, letters_model_info, like_a_gpu, run
 from tests.workers.models import zoo
 
 LETTERS = "abcdefghijklmnopqrstuvwxyz0123456789"
@@ -49,7 +50,7 @@ class Machine:
 
     def __init__(self, monkeypatch):
         self.now, self.slowdown, self.random = 0.0, 1.0, np.random.default_rng(0)
-        for module in (costs, engine_module, draft_model, self_draft):
+        for module in (costs, transfer, draft_model, self_draft):
             monkeypatch.setattr(module, "time", SimpleNamespace(perf_counter=lambda: self.now))
 
     def timed(self, model, seconds):
@@ -97,6 +98,13 @@ def test_a_good_draft_speeds_one_stream_up(machine):
 @pytest.mark.parametrize("draft", [GOOD, USELESS, "ngram"], ids=["good", "useless", "ngram"])
 def test_speculation_never_loses(machine, draft, streams, row_slowdown):
     assert machine.speed_up(machine.engine(draft, row_slowdown=row_slowdown), streams) > 0.97
+
+
+@pytest.mark.parametrize(
+    ("draft", "streams", "least"), [(GOOD, 1, 2.5), (GOOD, 32, 0.97), (USELESS, 1, 0.97), (USELESS, 8, 0.97)]
+)
+def test_drafts_whose_length_is_planned_before_any_token_is_seen_pay_or_stop(machine, draft, streams, least):
+    assert machine.speed_up(like_a_gpu(machine.engine(draft)), streams) > least
 
 
 @pytest.mark.parametrize("streams", [1, 8])
@@ -169,6 +177,19 @@ def test_a_slow_model_is_measured_as_far_as_its_rows_are_cheap(monkeypatch):
     monkeypatch.setattr(costs, "_time_pass", lambda _, rows: max(0.7, 0.05 * rows))
     curve = CostCurve.measure(TableModel(TABLE), TARGET_ROWS, 4096)
     assert (curve(12), curve(72)) == (0.7, pytest.approx(3.6))
+
+
+def test_a_gpus_first_pass_of_each_size_is_not_taken_for_its_cost(monkeypatch):
+    seen = set()
+
+    def seconds(_, rows):
+        first = rows not in seen
+        seen.add(rows)
+        return 0.006 + 0.008 * first
+
+    monkeypatch.setattr(costs, "_time_pass", seconds)
+    monkeypatch.setattr(TableModel, "device", torch.device("cuda"))
+    assert CostCurve.measure(TableModel(TABLE), TARGET_ROWS, 4096)(64) == pytest.approx(0.006)
 
 
 def test_a_mixture_is_measured_past_the_rows_that_read_new_experts(monkeypatch):

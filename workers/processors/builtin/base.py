@@ -18,6 +18,7 @@ from tandem.workers.checkpoint.hf_types import PreTrainedTokenizerBase
 from tandem.workers.checkpoint.model_info import ModelInfo
 from tandem.workers.processors.base import LogitsProcessor, Tokens
 from tandem.workers.processors.vocabulary import Vocabulary, vocabulary_of
+from tandem.workers.transfer import upload
 
 Ids = NDArray[np.int64]
 NO_IDS: Ids = np.empty(0, np.int64)
@@ -57,6 +58,7 @@ class Builtin(LogitsProcessor):
     pure = True
     version = "1"
     stage: ClassVar[Stage]
+    reads_tokens = True  # on the host. While a GPU drafts, it then acts only until the first token is drawn there.
     no_token_message = "it leaves no token to choose; loosen it, or the processors before it"
 
     def __init__(self, tokenizer: PreTrainedTokenizerBase, params: Any, info: RequestInfo | None = None) -> None:
@@ -89,6 +91,33 @@ class Builtin(LogitsProcessor):
         return copied
 
 
+class Constant:
+    """An array of a processor's that never changes. It is uploaded once, and then stays on the device."""
+
+    def __init__(self, values: NDArray[Any]) -> None:
+        self.values = values
+        self._copies: dict[torch.device, Tensor] = {}
+
+    def on(self, device: torch.device) -> Tensor:
+        if device not in self._copies:
+            self._copies[device] = upload(self.values, device)
+        return self._copies[device]
+
+
+def joined(logits: Tensor, constants: Sequence[Constant]) -> Tensor:
+    device = logits.device
+    return torch.cat([each.on(device) for each in constants])
+
+
+def constant_index(logits: Tensor, rows: Sequence[int], ids: Sequence[Constant]) -> Tensor:
+    """`flat_index` for ids that never change."""
+    if logits.device.type == "cpu":
+        return flat_index(logits, rows, [each.values for each in ids])
+    lengths = [len(each.values) for each in ids]
+    starts, repeats = upload(np.array([np.multiply(rows, logits.shape[1]), lengths]), logits.device)
+    return joined(logits, ids).add_(starts.repeat_interleave(repeats, output_size=sum(lengths)))
+
+
 def as_ids(ids: Sequence[int]) -> Ids:
     return np.fromiter(ids, np.int64, len(ids))
 
@@ -97,18 +126,18 @@ def flat_index(logits: Tensor, rows: Sequence[int], ids: Sequence[Ids]) -> Tenso
     """The index into flattened `logits` of each row's token ids, for `take` and `put_`."""
     width = logits.shape[1]
     flat = np.concatenate([some + row * width for row, some in zip(rows, ids, strict=True)])
-    return torch.from_numpy(flat).to(logits.device, non_blocking=True)
+    return upload(flat, logits.device)
 
 
 def per_id(logits: Tensor, per_row: NDArray[Any], ids: Sequence[Ids]) -> Tensor:
     """Each row's value once for each of its ids, in the order of `flat_index`."""
-    return torch.from_numpy(per_row.repeat([len(some) for some in ids])).to(logits.device, non_blocking=True)
+    return upload(per_row.repeat([len(some) for some in ids]), logits.device)
 
 
 def add(logits: Tensor, rows: Sequence[int], ids: Sequence[Ids], amounts: Sequence[NDArray[Any]]) -> None:
     """Add to each row's logits at its own distinct ids."""
-    joined = torch.from_numpy(np.concatenate(amounts, dtype=np.float32)).to(logits.device, non_blocking=True)
-    logits.put_(flat_index(logits, rows, ids), joined, accumulate=True)
+    values = upload(np.concatenate(amounts, dtype=np.float32), logits.device)
+    logits.put_(flat_index(logits, rows, ids), values, accumulate=True)
 
 
 def ban(logits: Tensor, rows: Sequence[int], ids: Sequence[Ids]) -> None:
@@ -118,7 +147,7 @@ def ban(logits: Tensor, rows: Sequence[int], ids: Sequence[Ids]) -> None:
 
 def keep_only(logits: Tensor, rows: Sequence[int], index: Tensor, values: Tensor) -> None:
     """Ban everything in `rows` but the flat indices `index`, which get `values`."""
-    logits.index_fill_(0, torch.tensor(rows, device=logits.device), -torch.inf)
+    logits.index_fill_(0, upload(list(rows), logits.device), -torch.inf)
     logits.put_(index, values)
 
 

@@ -9,7 +9,15 @@ from torch import Tensor
 
 from tandem.workers import limits
 from tandem.workers.processors.base import TokenId, Tokens
-from tandem.workers.processors.builtin.base import Builtin, Stage, StrictParams, add, as_ids
+from tandem.workers.processors.builtin.base import (
+    Builtin,
+    Constant,
+    Stage,
+    StrictParams,
+    as_ids,
+    constant_index,
+    joined,
+)
 from tandem.workers.request import FEW_BIASES, Bias
 
 
@@ -17,6 +25,7 @@ class LogitBias(Builtin):
     """Add a fixed amount to the logits of chosen tokens."""
 
     stage = Stage.BIAS
+    reads_tokens = False
 
     class Params(StrictParams):
         bias: Annotated[dict[TokenId, Bias], FEW_BIASES] = Field(
@@ -24,9 +33,10 @@ class LogitBias(Builtin):
         )
 
     def prepare(self) -> None:
-        self._ids = as_ids(list(self.params.bias))
-        self._amounts = np.array(list(self.params.bias.values()), np.float32)
+        self._ids = Constant(as_ids(list(self.params.bias)))
+        self._amounts = Constant(np.array(list(self.params.bias.values()), np.float32))
 
     @classmethod
     def apply(cls, instances: Sequence[Self], tokens: Sequence[Tokens], logits: Tensor, rows: Sequence[int]) -> None:
-        add(logits, rows, [each._ids for each in instances], [each._amounts for each in instances])
+        index = constant_index(logits, rows, [each._ids for each in instances])
+        logits.put_(index, joined(logits, [each._amounts for each in instances]), accumulate=True)

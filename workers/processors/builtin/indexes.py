@@ -70,7 +70,7 @@ class Repeats:
             self._lengths = self._drafted = self._extend(self._lengths, view.committed)
             self.read, self._draft = view.committed, ()
         known = self._drafted if view.draft[: len(self._draft)] == self._draft else self._lengths
-        self._draft, self._drafted = view.draft, self._extend(known, view.length)
+        self._draft, self._drafted = tuple(view.draft), self._extend(known, view.length)
         return self._ids[: view.length], self._drafted
 
     def _extend(self, lengths: Lengths, end: int) -> Lengths:

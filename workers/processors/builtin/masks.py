@@ -9,7 +9,16 @@ from torch import Tensor
 
 from tandem.workers import limits
 from tandem.workers.processors.base import TokenId, Tokens
-from tandem.workers.processors.builtin.base import Builtin, Stage, StrictParams, as_ids, flat_index, keep_only
+from tandem.workers.processors.builtin.base import (
+    Builtin,
+    Constant,
+    Stage,
+    StrictParams,
+    as_ids,
+    constant_index,
+    flat_index,
+    keep_only,
+)
 from tandem.workers.request import Count, Several
 
 
@@ -17,16 +26,17 @@ class AllowedTokenIds(Builtin):
     """Allow only the listed tokens. The answer can end only if an end token is among them."""
 
     stage = Stage.ALLOWED_IDS
+    reads_tokens = False
 
     class Params(StrictParams):
         token_ids: Several[TokenId] = Field(min_length=1, max_length=limits.MAX_ALLOWED_TOKEN_IDS)
 
     def prepare(self) -> None:
-        self._ids = as_ids(list(set(self.params.token_ids)))
+        self._ids = Constant(as_ids(list(set(self.params.token_ids))))
 
     @classmethod
     def apply(cls, instances: Sequence[Self], tokens: Sequence[Tokens], logits: Tensor, rows: Sequence[int]) -> None:
-        index = flat_index(logits, rows, [each._ids for each in instances])
+        index = constant_index(logits, rows, [each._ids for each in instances])
         keep_only(logits, rows, index, logits.take(index))
 
 
@@ -34,6 +44,7 @@ class MinTokens(Builtin):
     """Ban the end tokens until the output has this many tokens, unless nothing else is left."""
 
     stage = Stage.MIN_TOKENS
+    reads_tokens = False
 
     class Params(StrictParams):
         count: Count

@@ -24,6 +24,7 @@ from tandem.workers.processors.grammar.tracker import Tracker
 from tandem.workers.processors.history import View
 from tandem.workers.processors.vocabulary import Vocabulary
 from tandem.workers.request import ConstraintText, Several
+from tandem.workers.transfer import upload
 
 _CHARACTER_TOKENS = 3  # the most that an incomplete character can span
 
@@ -183,12 +184,12 @@ def _apply_bitmasks(logits: Tensor, masks: dict[int, Bits]) -> None:
     for line, bits in zip(packed, masks.values(), strict=True):
         line[: len(bits)] = bits[: len(line)]
     table = _byte_to_bias(logits.device)
-    bias = torch.embedding(table, torch.from_numpy(packed).to(logits.device)).flatten(1)  # [rows, vocab]: 0 or -inf
-    logits.index_add_(0, torch.tensor(list(masks), device=logits.device), bias[:, :width])
+    bias = torch.embedding(table, upload(packed, logits.device)).flatten(1)  # [rows, vocab]: 0 or -inf
+    logits.index_add_(0, upload(list(masks), logits.device), bias[:, :width])
 
 
 @cache
 def _byte_to_bias(device: torch.device) -> Tensor:
     """[256, 8]: what each byte of a mask adds to its eight logits."""
     allowed = np.unpackbits(np.arange(256, dtype=np.uint8)[:, None], axis=1, bitorder="little")
-    return torch.from_numpy(np.where(allowed, 0, -np.inf).astype(np.float32)).to(device)
+    return upload(np.where(allowed, 0, -np.inf).astype(np.float32), device)

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from tandem.workers.processors.share import clock
-from tandem.workers.sampling.sampler import temperature
+from tandem.workers.sampling.rows import temperature
 from tandem.workers.speculation.acceptance import Category
 from tandem.workers.speculation.proposer import Draft, Proposer
 from tandem.workers.speculation.scheduled import Proposal
@@ -31,7 +31,7 @@ class NgramSearch:
     def find(self, tokens: Sequence[int], draft_tokens: Sequence[int]) -> Match | None:
         """What followed the latest, longest earlier occurrence of the text's tail."""
         self._history += _as_text(tokens[len(self._history) :])
-        text, best = self._history + _as_text(draft_tokens), None
+        text, best = self._history + _as_text(draft_tokens) if draft_tokens else self._history, None
         for length in MATCH_LENGTHS:
             at = text.rfind(text[-length:], 0, len(text) - 1)
             if at < 0:
@@ -72,15 +72,25 @@ class NgramProposer(Proposer):
     name = "ngram"
     even_length = 3.5  # a match this long is at first assumed to be right half of the time
 
+    def __init__(self) -> None:
+        self._categories = {
+            (length, sampled): Category(self.name, length / (length + self.even_length), sampled)
+            for length in MATCH_LENGTHS
+            for sampled in (False, True)
+        }
+
     def propose(self, drafts: list[Draft]) -> dict[Draft, Proposal]:
         proposals = {}
         for draft in drafts:
-            sequence, started = draft.sequence, clock()
+            sequence = draft.entry.sequence
             if self not in sequence.proposer_state:
                 sequence.proposer_state[self] = self._new_search(draft)
-            if (search := sequence.proposer_state[self]) and (match := search.find(sequence.tokens, draft.tokens)):
-                prior, sampled = match.length / (match.length + self.even_length), temperature(sequence.job.request) > 0
-                proposals[draft] = Proposal(match.token, Category(self.name, prior, sampled))
+            if not (search := sequence.proposer_state[self]):
+                continue
+            started = clock()
+            if match := search.find(sequence.tokens, draft.entry.draft_tokens):
+                category = self._categories[match.length, temperature(sequence.job.request) > 0]
+                proposals[draft] = Proposal(match.token, category)
             sequence.chain.share.charge(started)
         return proposals
 

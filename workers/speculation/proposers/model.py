@@ -3,13 +3,13 @@
 from abc import abstractmethod
 from bisect import bisect
 from collections.abc import Sequence as Items
-from itertools import takewhile
 
 import torch
 from torch import Tensor
 
 from tandem.workers.models.base import Model, Span
-from tandem.workers.sampling.sampler import Row, Sampler, temperature, uses_rejection
+from tandem.workers.sampling.rows import Row, temperature, uses_rejection
+from tandem.workers.sampling.sampler import Sampler
 from tandem.workers.scheduling.sequence import Sequence
 from tandem.workers.speculation.acceptance import Category
 from tandem.workers.speculation.costs import CostCurve
@@ -40,9 +40,9 @@ class ModelProposer(Proposer):
         """Tokens whose keys and values the model had when the step began."""
 
     def lag(self, draft: Draft) -> int | None:
-        if draft.length > self.model.max_context:
+        if (length := draft.length) > self.model.max_context:
             return None
-        return max(0, draft.length - 1 - self._computed(draft.entry, draft.tokens))
+        return max(0, length - 1 - self._computed(draft.entry, draft.entry.draft_tokens))
 
     def _computed(self, entry: Scheduled, draft_tokens: Items[int]) -> int:
         """How many of the committed tokens and then `draft_tokens` the model has keys and values for."""
@@ -54,17 +54,23 @@ class ModelProposer(Proposer):
     def _span(self, draft: Draft, start: int, end: int, wanted: int) -> Span:
         """The draft's tokens from `start` to `end`, which from now on count as computed."""
         entry = draft.entry
-        entry.proposer_state[self] = end, tuple(draft.tokens)
-        tokens = (entry.sequence.tokens[start:] + draft.tokens[max(0, start - entry.length) :])[: end - start]
-        # The target's vocabulary may be the longer one. A wrong input token only lowers acceptance.
-        known = [token if token < self.model.vocab_size else 0 for token in tokens]
-        return Span(known, start, entry.sequence.blocks, wanted)
+        entry.proposer_state[self] = end, tuple(entry.draft_tokens)
+        tokens = entry.sequence.tokens[start:end]
+        if end > entry.length:
+            tokens += entry.draft_tokens[max(0, start - entry.length) : end - entry.length]
+        if self.model.vocab_size < self._vocab_size:  # a wrong input token only lowers acceptance
+            tokens = [token if token < self.model.vocab_size else 0 for token in tokens]
+        return Span(tokens, start, entry.sequence.blocks, wanted)
+
+    def _fit(self, logits: Tensor) -> Tensor:
+        """Pad or cut them to the target's vocabulary."""
+        missing = self._vocab_size - logits.shape[1]
+        return torch.nn.functional.pad(logits, (0, missing), value=-torch.inf) if missing else logits
 
     def _sample(self, drafts: list[Draft], rows: list[Row], logits: Tensor) -> dict[Draft, Proposal]:
-        if missing := self._vocab_size - logits.shape[1]:  # a negative amount cuts
-            logits = torch.nn.functional.pad(logits, (0, missing), value=-torch.inf)
-        errors = self._sampler.process_logits(rows, logits)
-        drawn = self._sampler.draw(rows, logits)
+        logits, batch = self._fit(logits), self._sampler.rows(rows)
+        errors = self._sampler.process_logits(batch, logits).read()
+        drawn = self._sampler.draw(batch, logits)
         q = logits.softmax(-1)
         confidences = q.gather(1, drawn.clamp_min(0)[:, None])[:, 0].tolist()
         proposals = {}
@@ -73,9 +79,14 @@ class ModelProposer(Proposer):
                 prior = self.priors[bisect(CONFIDENCE_EDGES, confidences[index])]
                 agrees = draft.free[0].token == token if draft.free else None
                 category = Category(self.name, prior, temperature(row.request) > 0, agrees)
-                proposals[draft] = Proposal(token, category, q[index] if uses_rejection(row.request) else None)
+                proposals[draft] = Proposal(token, category, q if uses_rejection(row.request) else None, index)
         return proposals
 
 
 def common_prefix(a: Items[int], b: Items[int]) -> int:
-    return sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1], zip(a, b, strict=False)))
+    count = 0
+    for one, other in zip(a, b, strict=False):
+        if one != other:
+            break
+        count += 1
+    return count

@@ -7,8 +7,8 @@ pytest.importorskip("triton", reason="Triton has no build for this platform, or 
 
 from transformers import Gemma2Config, Gemma2ForCausalLM
 
+from benchmarks.support.fake_gpu import GPU, FakeGpu
 from tandem.workers.errors import StartupError
-from tandem.workers.limits import MAX_LOGPROBS
 from tandem.workers.models.base import Batch, Span
 from tandem.workers.models.cuda import graphs, rowwise
 from tandem.workers.models.cuda.backend import CudaBackend
@@ -18,22 +18,11 @@ from tandem.workers.models.cuda.weights.loader import CudaLoader
 from tandem.workers.models.transformers_model import TransformersModel
 from tests.workers.harness import drive, make_engine, submit
 from tests.workers.models import zoo
-from tests.workers.models.cuda.fake_gpu import GPU, FakeGpu
 from tests.workers.models.cuda.models import SHAPE, VOCAB, load
 
 pytestmark = pytest.mark.usefixtures("quiet_interpreter")
 
 SAMPLED = {"temperature": 0.7, "top_k": 9, "top_p": 0.9, "min_p": 0.01}
-PROCESSORS = {
-    "logit_bias": {3: 1.0},
-    "repetition_penalty": 1.1,
-    "frequency_penalty": 0.1,
-    "presence_penalty": 0.1,
-    "allowed_token_ids": [0, 1, 2],
-    "bad_words": ["fox"],
-    "min_tokens": 30,
-    "processors": [{"name": "dry"}, {"name": "no_repeat_ngram", "params_json": '{"size": 2}'}],
-}
 
 
 @pytest.fixture
@@ -43,40 +32,16 @@ def gpu(monkeypatch, tiny_model, tiny_draft):
         yield gpu
 
 
-def decoding(engine, *requests):
-    """Take the requests past their prompts. Every token is 1, so every proposal is accepted."""
-    submitted = [submit(engine, {"prompt": "red fox", "draft_tokens": 0, **fields}) for fields in requests]
-    results = {job.id: result for job, result in submitted}
-    while not all(result.tokens or result.error for result in results.values()):
-        drive(engine, results, 1)
-    return results
-
-
-def waits_of_one_step(gpu, engine, *requests):
-    results = decoding(engine, *requests)
-    gpu.downloads, gpu.blocking_uploads = [], 0
-    drive(engine, results, 1)
-    for job_id, result in results.items():
-        assert result.error is None
-        engine.abort(job_id)
-    return gpu.downloads.copy(), gpu.blocking_uploads
-
-
-def test_a_step_replays_graphs_and_only_token_ids_and_logprobs_come_back(gpu, tiny_model, tiny_draft):
+def test_a_step_replays_graphs_and_only_token_ids_come_back(gpu, tiny_model, tiny_draft):
     engine = make_engine(tiny_model, tiny_draft, device="cuda")
     assert (engine.stats().device, engine.stats().device_memory_bytes) == ("cuda (Fake)", gpu.total)
-    captures, gpu.replays = gpu.captures, 0
-    mixed = [{**fields, "draft_tokens": 3} for fields in ({}, SAMPLED, {**SAMPLED, "seed": 1})]
-    # Each of the draft's steps returns its tokens and their chances. Then all 4 positions are verified at once.
-    assert waits_of_one_step(gpu, engine, *mixed) == ([3, 3] * 3 + [3 * 4], 0)
-    assert (gpu.captures, gpu.replays) == (captures, 1 + 3 + 1)
-    downloads, uploads = waits_of_one_step(gpu, engine, {"logprobs": 2}, {})
-    assert (sorted(downloads), uploads) == ([1, 1, 2, MAX_LOGPROBS, MAX_LOGPROBS], 0)  # a logprob has its rank
-
-    for fields in (PROCESSORS, {"regex": "abc[a-z]+"}):
-        few, many = (waits_of_one_step(gpu, engine, {}, *[fields] * count) for count in (1, 5))
-        assert len(few[0]) == len(many[0]) and few[1] >= many[1], "a built-in processor waits once for each row"
-        assert max(many[0]) <= 6
+    asked = [{"prompt": "red fox", "draft_tokens": 3, **fields} for fields in ({}, SAMPLED, {**SAMPLED, "seed": 1})]
+    results = {job.id: result for job, result in (submit(engine, fields) for fields in asked)}
+    drive(engine, results, 1)
+    captures, gpu.replays, gpu.downloads = gpu.captures, 0, []
+    drive(engine, results, 1)
+    assert (gpu.captures, gpu.replays) == (captures, 3 + 1)
+    assert gpu.downloads == [3, 6, 9, 3 * 4]  # the draft's tokens so far, then those of all 4 positions
 
 
 @pytest.mark.parametrize("name", zoo.BEYOND_LLAMA)

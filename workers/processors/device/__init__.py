@@ -1,0 +1,1 @@
+"""What lets processors run on a GPU while the host goes on."""
