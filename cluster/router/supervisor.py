@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from tandem.cluster.router.actor import Router
 
 ADOPTION_SECONDS = 0.5
+SEARCH_SECONDS = 10.0  # between searches for workers that this router does not know
 PING_SECONDS = 0.25
 MAX_BACKOFF = 60.0
 REFUSAL_SECONDS = 300.0  # after which a refused worker is replaced, in case its node has been fixed
@@ -40,6 +41,8 @@ class Supervisor:
         self._router = router
         self._scaler = Scaler(config)
         self._tasks: dict[str, asyncio.Task[None]] = {}
+        self._removed: set[str] = set()  # workers that Ray may still list
+        self._next_search = 0.0
         self._backoff = 0.0
         self._next_start = 0.0
         self._first_try = True  # a failure of the first start is not logged: the starting gateway exits with it
@@ -47,15 +50,9 @@ class Supervisor:
 
     async def adopt(self) -> None:
         """Take over the workers that an earlier router left."""
-        for name, actor in (await in_thread(find_actors, self._config.generation, WORKER_PREFIX)).items():
-            if actor:
-                self._watch(WorkerLink(name, actor, self._config, adopted=True))
+        await self._adopt_unknown()
         await in_thread(self._launcher.release_all_but, [link.id for link in self.links])
         self._scaler = Scaler(self._config, len(self.links) or self._config.initial_workers)
-        # Every request is about to come back at once, and they should not all go to the first worker that answers.
-        deadline = time.monotonic() + ADOPTION_SECONDS
-        while time.monotonic() < deadline and not all(link.has_reported for link in self.links):
-            await asyncio.sleep(0.01)
         self.adopted.set()
 
     def reconfigure(self, config: DeploymentConfig) -> None:
@@ -75,6 +72,8 @@ class Supervisor:
 
     async def reconcile(self, waiting: list[Attempt]) -> None:
         """Start or drain workers until there are as many as the load needs."""
+        if time.monotonic() >= self._next_search:
+            await self._adopt_unknown()
         if not self._config.placement.is_private:
             draining = await in_thread(draining_nodes)
             for link in self._active():
@@ -129,6 +128,23 @@ class Supervisor:
             return
         link.state, link.detail = State.REFUSED, refusal
         self._router.log(logging.ERROR, f"{link.id} on {link.identity.host} gets no requests: {refusal}")
+
+    async def _adopt_unknown(self) -> None:
+        """Also repeated later: a lost router's last worker may appear late, and two routers may have started at once.
+
+        Taking a worker from a live router ends that router.
+        """
+        known = self._removed | {link.id for link in self.links}
+        found = await in_thread(find_actors, self._config.generation, WORKER_PREFIX, known)
+        self._removed.intersection_update(found)
+        self._next_search = time.monotonic() + SEARCH_SECONDS
+        adopted = [WorkerLink(name, actor, self._config, adopted=True) for name, actor in found.items() if actor]
+        for link in adopted:
+            self._watch(link)
+        # Every request is about to come back at once, and they should not all go to the first worker that answers.
+        deadline = time.monotonic() + ADOPTION_SECONDS
+        while time.monotonic() < deadline and not all(link.has_reported for link in adopted):
+            await asyncio.sleep(0.01)
 
     def _active(self) -> list[WorkerLink]:
         return [link for link in self.links if link.state != State.DRAINING]
@@ -192,6 +208,7 @@ class Supervisor:
 
     def _remove(self, link: WorkerLink) -> None:
         self.links.remove(link)
+        self._removed.add(link.id)
         self._tasks.pop(link.id).cancel()
         in_thread(self._launcher.stop, link.id, link.actor)
         self._router.dispatch()

@@ -9,6 +9,7 @@ import logging
 import socket
 import time
 import uuid
+from collections.abc import Collection
 from typing import Any
 
 import ray
@@ -143,15 +144,19 @@ class Deployment:
         return sorted(key.decode().removeprefix(self._prefix) for key in keys)
 
 
-def find_actors(generation: str, prefix: str = "") -> dict[str, Any]:
-    """A generation's actors by their names within it, with None for one that has ended since Ray listed it."""
+def find_actors(generation: str, prefix: str = "", known: Collection[str] = ()) -> dict[str, Any]:
+    """A generation's actors by their names within it, with None for one that has ended since Ray listed it.
+
+    Each takes a call to the head, so those that are `known` are None too.
+    """
     scope = f"{generation}/"
-    return {name.removeprefix(scope): actor for name, actor in _named_actors(scope + prefix).items()}
+    actors = _named_actors(scope + prefix, {scope + name for name in known})
+    return {name.removeprefix(scope): actor for name, actor in actors.items()}
 
 
-def _named_actors(prefix: str) -> dict[str, Any]:
+def _named_actors(prefix: str, known: Collection[str] = ()) -> dict[str, Any]:
     actors = dict.fromkeys(name for name in ray.util.list_named_actors() if name.startswith(prefix))
-    for name in actors:
+    for name in [name for name in actors if name not in known]:
         with contextlib.suppress(ValueError):
             actors[name] = ray.get_actor(name)
     return actors
