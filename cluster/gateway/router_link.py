@@ -28,7 +28,7 @@ MAX_FAILED_STARTS = 5
 # gRPC takes in at most one new call per turn of the event loop, so turns must stay short however much is relayed.
 STREAMS_PER_TURN = 4
 STANDBY_DELAY = 0.5  # seconds to wait before starting a standby, so that resubmitted streams get the head's CPU first
-STANDBY_RECHECK = 10.0  # seconds between looks at whether a resize has made a standby worth its cost
+STANDBY_RECHECK = 10.0  # seconds between looks at whether the standby is gone, or a resize calls for one
 
 
 class Stopped(TandemError):
@@ -163,13 +163,15 @@ class RouterLink:
             self._reconfigured.clear()
             await self._router.reconfigure.remote(self.config)
 
-    async def _keep_standby(self) -> None:
+    async def _keep_standby(self) -> NoReturn:
         await self._has_served.wait()  # until then, model loading needs the CPU
         await asyncio.sleep(STANDBY_DELAY)
-        while self.config.placement.is_private and self.config.placement.max_workers == 1:
-            await asyncio.sleep(STANDBY_RECHECK)  # even an idle process slows a single local worker
-        await self._call_head(self._election.prepare_standby)
-        await asyncio.Future()
+        while True:
+            placement = self.config.placement
+            if not placement.is_private or placement.max_workers > 1:  # even an idle process slows a lone local worker
+                with contextlib.suppress(RayError):
+                    await in_thread(self._election.prepare_standby)
+            await asyncio.sleep(STANDBY_RECHECK)
 
     async def _watch_head(self) -> None:
         """Ray takes a minute to notice a lost head. A private Ray is not polled, to detach its CPU to the engine."""
