@@ -1,13 +1,17 @@
-"""Seeded streams on two real workers, while workers and the router are killed and frozen.
+"""Seeded streams through two gateways on two split workers, while each kind of process is killed and frozen.
 
-    python -m benchmarks.chaos [--streams 200] [--faults 20] [--heartbeat-timeout 15]
+    python -m benchmarks.chaos [--streams 56] [--faults 50] [--stages 2] [--heartbeat-timeout 15] [--kinds KIND ...]
 
 Each stream is asked for again as soon as it ends, until the last fault is over. Every answer must equal the
 undisturbed one in its text, token ids, logprobs and finish. The model is the tiny one, so a pause is recovery itself.
+
+A fault comes once every stream runs again after the last. It does not wait for the replacement of another kind of
+process: a router is often lost while a worker is still loading.
 """
 
 import argparse
 import asyncio
+import contextlib
 import itertools
 import json
 import os
@@ -15,19 +19,24 @@ import signal
 import statistics
 import tempfile
 import time
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import grpc
 
 from benchmarks.support import plugins
-from benchmarks.support.server import TIMEOUT, Server, is_running, until, whole
-from tandem.cluster import wire
-from tandem.cluster.answer import Answer
-from tandem.protos import inference_pb2 as pb
-from tandem.protos.inference_pb2_grpc import InferenceStub
+from benchmarks.support.server import TIMEOUT, Server, is_running, until
+from tandem import AsyncClient, RequestError
+from tandem.cluster.answer import Answer, join
+from tandem.cluster.runtime.private_ray import PrivateRay
 
-KINDS = ("kill worker", "kill router", "freeze worker", "kill worker", "freeze router")
+# A freeze costs time and no CPU, so each follows a fault whose replacement has yet to load.
+KINDS = (
+    *("kill-worker", "freeze-router", "kill-gateway", "kill-stage", "freeze-gateway"),
+    *("kill-router", "freeze-stage", "kill-gateway", "kill-router", "freeze-worker"),
+)
+WORKERS = 2
 SCHEMA = {
     "type": "object",
     "properties": {
@@ -37,7 +46,7 @@ SCHEMA = {
     "required": ["name", "scores"],
     "additionalProperties": False,
 }
-STATEFUL = [pb.Processor(name="argmax_penalty")]
+STATEFUL = ["argmax_penalty"]
 MIXES: tuple[dict, ...] = (
     {"temperature": 0, "repetition_penalty": 1.3, "ignore_eos": True},
     {"json_schema": json.dumps(SCHEMA)},
@@ -52,9 +61,7 @@ MIXES: tuple[dict, ...] = (
 @dataclass
 class Fault:
     kind: str
-    at: float
-    worker_id: str  # empty for the router
-    pauses: list[float] = field(default_factory=list)  # one per stream that it hit
+    pause: float = 0.0  # the longest that a stream waited for a message, from this fault to the next
 
 
 @dataclass
@@ -62,26 +69,74 @@ class Outcome:
     faults: list[Fault] = field(default_factory=list)
     answers: int = 0
     moved: int = 0  # answers that came from more than one worker
+    resumed: int = 0  # and through more than one gateway
     wrong: list[str] = field(default_factory=list)
-    last_message_at: dict[str, float] = field(default_factory=dict)  # when each stream last got a message
+    lost: list[str] = field(default_factory=list)
+    last_message_at: dict[str, float] = field(default_factory=dict)  # by stream
 
 
-def mixed_requests(count: int, max_tokens: int) -> list[pb.GenerateRequest]:
+def mixed_requests(count: int, max_tokens: int) -> list[dict]:
     return [
-        pb.GenerateRequest(
-            request_id=f"chaos-{seed}",
-            prompt=f"{seed}: the quick red fox" + " jumps over the dog" * (seed % 5),
-            seed=seed,
-            max_tokens=max_tokens + seed % 17,
+        {
+            "request_id": f"chaos-{seed}",
+            "prompt": f"{seed}: the quick red fox" + " jumps over the dog" * (seed % 5),
+            "seed": seed,
+            "max_tokens": max_tokens + seed % 17,
             **mix,
-        )
+        }
         for seed, mix in zip(range(count), itertools.cycle(MIXES), strict=False)
     ]
 
 
-def start_server(model: str, draft: str, heartbeat_timeout: float) -> Server:
-    sizes = ("--workers", 2, "--threads", 1, "--max-sequences", 512, "--kv-cache-tokens", 131072)
-    return Server("--model", model, "--draft", draft, *sizes, "--heartbeat-timeout", heartbeat_timeout, *plugins.FLAGS)
+def start_server(model: str, draft: str, heartbeat_timeout: float, *flags: object, env: dict | None = None) -> Server:
+    sizes = ("--workers", WORKERS, "--threads", 1, "--max-sequences", 512, "--kv-cache-tokens", 131072)
+    flags = (*sizes, "--heartbeat-timeout", heartbeat_timeout, *plugins.FLAGS, *flags)
+    return Server("--model", model, "--draft", draft, *flags, env=env)
+
+
+class Gateways:
+    """The gateways of one deployment. `start` starts another on a given port, in place of one that was killed."""
+
+    def __init__(self, servers: list[Server], start: Callable[[str], Server] | None = None) -> None:
+        self.servers, self.addresses = servers, [server.grpc for server in servers]
+        self._start = start
+
+    def replace(self, killed: Server) -> None:
+        killed.stop()
+        self.servers[self.servers.index(killed)] = self._start(killed.grpc.rpartition(":")[2])
+
+    def any_ready(self) -> Server:
+        return next(server for server in self.servers if server.channel)
+
+    def busiest(self) -> Server:
+        """Once all are ready."""
+        ready = [server if server.channel else server.wait_ready() for server in self.servers]
+        return max(ready, key=lambda server: server.metric("tandem_open_streams"))
+
+
+@contextlib.contextmanager
+def two_gateways(model: str, draft: str, heartbeat_timeout: float, stages: int) -> Iterator[Gateways]:
+    """On a Ray that belongs to neither, so that it outlives them."""
+    ray, servers = PrivateRay(num_cpus=WORKERS * stages), []
+
+    def start(port: str) -> Server:
+        flags = ("--address", ray.address(), "--port", port, "--pipeline-parallel-size", stages)
+        return start_server(model, draft, heartbeat_timeout, *flags, env=ray.environment)
+
+    try:
+        servers += [start("0"), start("0")]
+        for server in servers:
+            server.wait_ready()
+        yield Gateways(servers, start)
+    except BaseException:
+        for server in servers:
+            print(*[line for line in server.log().splitlines() if " INFO request " not in line][-30:], sep="\n")
+        raise
+    finally:
+        for server in servers:
+            server.process.kill()
+            server.stop()
+        ray.stop()
 
 
 def content(answer: Answer) -> list[tuple]:
@@ -89,83 +144,111 @@ def content(answer: Answer) -> list[tuple]:
     return [(c.text, c.token_ids, c.logprobs, c.finish_reason, c.matched_stop) for c in answer.choices]
 
 
-async def run(server: Server, requests: list[pb.GenerateRequest], kinds: list[str]) -> Outcome:
+async def run(gateways: Gateways, requests: list[dict], kinds: list[str], heartbeat_timeout: float) -> Outcome:
     outcome, over = Outcome(), asyncio.Event()
-    async with grpc.aio.insecure_channel(server.grpc, wire.CHANNEL_OPTIONS) as channel:
-        stub = InferenceStub(channel)
-        undisturbed = await asyncio.gather(*(stub.Generate(request, timeout=TIMEOUT) for request in requests))
-        baselines = [content(whole([answer])) for answer in undisturbed]
-        async with asyncio.TaskGroup() as clients:
-            for request, baseline in zip(requests, baselines, strict=True):
-                clients.create_task(_ask_until(over, stub, request, baseline, outcome))
-            for kind in kinds:
-                await asyncio.to_thread(_inject, server, kind, outcome)
-            over.set()
+    await asyncio.to_thread(gateways.any_ready().ready_workers, WORKERS)
+    options = {"timeout": 2 * TIMEOUT, "heartbeat_timeout": heartbeat_timeout}
+    async with (
+        AsyncClient(gateways.addresses, **options) as first,
+        AsyncClient(gateways.addresses[::-1], **options) as second,
+        asyncio.TaskGroup() as streams,
+    ):
+        undisturbed = await asyncio.gather(*(first.generate(**request) for request in requests))
+        for client, request, answer in zip(itertools.cycle((first, second)), requests, undisturbed, strict=False):
+            outcome.last_message_at[request["request_id"]] = time.monotonic()
+            streams.create_task(_ask_until(over, client, request, content(answer), outcome))
+        for kind in kinds:
+            await asyncio.to_thread(_inject, gateways, kind, outcome)
+        over.set()
     return outcome
 
 
 async def _ask_until(
-    over: asyncio.Event, stub: InferenceStub, request: pb.GenerateRequest, baseline: list[tuple], outcome: Outcome
+    over: asyncio.Event, client: AsyncClient, request: dict, undisturbed: list[tuple], outcome: Outcome
 ) -> None:
+    name = request["request_id"]
     while not over.is_set():
-        messages, times = [], []
-        async for message in stub.GenerateStream(request, timeout=2 * TIMEOUT):
-            messages.append(message)
-            times.append(time.monotonic())
-            outcome.last_message_at[request.request_id] = times[-1]
+        parts = []
+        try:
+            async for part in client.stream(**request):
+                parts.append(part)
+                before, outcome.last_message_at[name] = outcome.last_message_at[name], time.monotonic()
+                for fault in outcome.faults[-1:]:
+                    fault.pause = max(fault.pause, outcome.last_message_at[name] - before)
+        except RequestError as error:
+            outcome.lost.append(f"{name}: {error.code}: {error}")
+            await asyncio.sleep(1)
+            continue
         outcome.answers += 1
-        outcome.moved += len({message.worker_id for message in messages}) > 1
-        if content(whole(messages)) != baseline:
-            outcome.wrong.append(request.request_id)
-        for fault in outcome.faults:
-            _record_pause(fault, [message.worker_id for message in messages], times)
+        outcome.moved += len({part.worker_id for part in parts}) > 1
+        outcome.resumed += parts[-1].usage.resumes > 0
+        if content(join(parts)) != undisturbed:
+            outcome.wrong.append(name)
 
 
-def _record_pause(fault: Fault, workers: list[str], times: list[float]) -> None:
-    gaps = list(zip(workers, workers[1:], times, times[1:], strict=False))
-    if fault.worker_id:
-        pauses = [end - start for old, new, start, end in gaps if old == fault.worker_id != new and end > fault.at]
-    else:  # what was on its way when the router went still arrives
-        pauses = [end - start for _, _, start, end in gaps if start < fault.at + 0.5 and end > fault.at]
-    if pauses and times[0] < fault.at + 0.5:
-        fault.pauses.append(max(pauses))
+def _inject(gateways: Gateways, kind: str, outcome: Outcome) -> None:
+    """One fault, on the busiest process of its kind. Returns when every stream runs again."""
+    action, target = kind.split("-")
+    gateway = gateways.busiest() if target == "gateway" else gateways.any_ready()
+    pid = gateway.process.pid if target == "gateway" else _pid_of(target, gateway)
+    outcome.faults.append(fault := Fault(kind))
+    os.kill(pid, signal.SIGKILL if action == "kill" else signal.SIGSTOP)
+    if kind == "kill-gateway":
+        gateways.replace(gateway)
+    elif kind != "freeze-gateway":  # nothing ends that one: its clients leave it
+        until(lambda: not is_running(pid), "the process to end")
+    time.sleep(1)  # what was on its way still arrives
+    since = time.monotonic()
+    until(lambda: min(outcome.last_message_at.copy().values()) > since, "every stream's next message")
+    if kind == "freeze-gateway":
+        os.kill(pid, signal.SIGCONT)
+    so_far = f"{outcome.answers} answers, {len(outcome.wrong)} wrong, {len(outcome.lost)} lost"
+    print(f"{len(outcome.faults)}. {kind}: a pause of {fault.pause:.1f} s; {so_far}", flush=True)
 
 
-def _inject(server: Server, kind: str, outcome: Outcome) -> None:
-    """One fault, once both workers are back and one of them is busy. Returns when every stream runs again."""
-    server.ready_workers(2)
-    time.sleep(1)
-    status = until(lambda: (now := server.status()) and any(w.running_requests for w in now.workers) and now)
-    worker = max(status.workers, key=lambda worker: worker.running_requests)
-    pid, worker_id = (status.router_pid, "") if "router" in kind else (worker.pid, worker.worker_id)
-    outcome.faults.append(Fault(kind, time.monotonic(), worker_id))
-    os.kill(pid, signal.SIGKILL if "kill" in kind else signal.SIGSTOP)
-    until(lambda: not is_running(pid), "the process to end")
-    time.sleep(1)
-    gone = time.monotonic()  # or a pause that the next fault prolongs would be attributed to this one
-    until(lambda: min(outcome.last_message_at.copy().values()) > gone, "every stream's next message")
+def _pid_of(target: str, gateway: Server) -> int:
+    def find() -> int:
+        with contextlib.suppress(grpc.RpcError):
+            status = gateway.status()
+            if target == "router":
+                return status.router_pid
+            ready = [worker for worker in status.workers if worker.ready and is_running(worker.pid)]
+            if len(ready) == WORKERS and (worker := max(ready, key=lambda w: w.running_requests)).running_requests:
+                return worker.stages[0].pid if target == "stage" else worker.pid  # the worker is its own last stage
+        return 0
+
+    return until(find, f"a busy {target}")
 
 
 def main() -> None:
     from tandem.testing.tiny_model import write_tiny_model
 
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--streams", type=int, default=200)
-    parser.add_argument("--faults", type=int, default=20)
+    parser.add_argument("--streams", type=int, default=56)
+    parser.add_argument("--faults", type=int, default=50)
+    parser.add_argument("--stages", type=int, default=2, choices=(1, 2))
     parser.add_argument("--heartbeat-timeout", type=float, default=15)
+    parser.add_argument("--kinds", nargs="+", choices=sorted(set(KINDS)), default=KINDS, help="repeated in this order")
     arguments = parser.parse_args()
-    kinds = list(itertools.islice(itertools.cycle(KINDS), arguments.faults))
+    possible = [kind for kind in arguments.kinds if arguments.stages > 1 or "stage" not in kind]
+    kinds = list(itertools.islice(itertools.cycle(possible), arguments.faults))
     with tempfile.TemporaryDirectory() as folder:
         model, draft = write_tiny_model(Path(folder, "model")), write_tiny_model(Path(folder, "draft"), noise=0.1)
-        with start_server(str(model), str(draft), arguments.heartbeat_timeout) as server:
-            outcome = asyncio.run(run(server, mixed_requests(arguments.streams, 100), kinds))
-    print(f"{outcome.answers} answers, {outcome.moved} of them from more than one worker, {len(outcome.wrong)} wrong")
-    print("| fault | times | streams hit | median pause | longest pause |\n| --- | --- | --- | --- | --- |")
-    for kind in dict.fromkeys(kinds):
-        pauses = [pause for fault in outcome.faults if fault.kind == kind for pause in fault.pauses]
-        figures = f"{statistics.median(pauses):.1f} s | {max(pauses):.1f} s" if pauses else "- | -"
-        print(f"| {kind} | {kinds.count(kind)} | {len(pauses)} | {figures} |")
-    raise SystemExit(1 if outcome.wrong else 0)
+        with two_gateways(str(model), str(draft), arguments.heartbeat_timeout, arguments.stages) as gateways:
+            requests = mixed_requests(arguments.streams, 100)
+            outcome = asyncio.run(run(gateways, requests, kinds, arguments.heartbeat_timeout))
+    print(
+        f"{outcome.answers} answers, {outcome.moved} from more than one worker and {outcome.resumed} through more "
+        f"than one gateway: {len(outcome.wrong)} wrong, {len(outcome.lost)} lost",
+        *outcome.wrong[:10],
+        *outcome.lost[:10],
+        "| fault | times | median pause | longest pause |\n| --- | --- | --- | --- |",
+        sep="\n",
+    )
+    for kind in sorted(set(kinds), key=lambda kind: (kind.startswith("freeze"), kind)):
+        pauses = [fault.pause for fault in outcome.faults if fault.kind == kind]
+        print(f"| {kind} | {len(pauses)} | {statistics.median(pauses):.1f} s | {max(pauses):.1f} s |")
+    raise SystemExit(1 if outcome.wrong or outcome.lost else 0)
 
 
 if __name__ == "__main__":

@@ -25,10 +25,11 @@ def faulty(seconds):
 
 def test_every_stream_equals_its_undisturbed_answer_through_kills_and_a_freeze(server):
     requests = chaos.mixed_requests(3 * len(chaos.MIXES), max_tokens=100)
-    outcome = asyncio.run(chaos.run(server, requests, ["kill router", "kill worker", "freeze worker"]))
-    assert outcome.wrong == []
+    kinds = ["kill-router", "kill-worker", "freeze-worker"]
+    outcome = asyncio.run(chaos.run(chaos.Gateways([server]), requests, kinds, heartbeat_timeout=60))
+    assert outcome.wrong == outcome.lost == []
     assert outcome.moved > 0
-    assert all(fault.pauses for fault in outcome.faults)
+    assert outcome.faults[-1].pause > 3, "the frozen worker held no stream"
     until(server.is_idle)
 
 
