@@ -51,7 +51,6 @@ class Supervisor:
     async def adopt(self) -> None:
         """Take over the workers that an earlier router left."""
         await self._adopt_unknown()
-        await in_thread(self._launcher.release_all_but, [link.id for link in self.links])
         self._scaler = Scaler(self._config, len(self.links) or self._config.initial_workers)
         self.adopted.set()
 
@@ -130,9 +129,10 @@ class Supervisor:
         self._router.log(logging.ERROR, f"{link.id} on {link.identity.host} gets no requests: {refusal}")
 
     async def _adopt_unknown(self) -> None:
-        """Also repeated later: a lost router's last worker may appear late, and two routers may have started at once.
+        """Take the workers that this router does not know, and free the placement groups that have no worker.
 
-        Taking a worker from a live router ends that router.
+        It is repeated, since what a lost router started last may appear late, and two routers may have started at
+        once. Taking a worker from a live router ends that router.
         """
         known = self._removed | {link.id for link in self.links}
         found = await in_thread(find_actors, self._config.generation, WORKER_PREFIX, known)
@@ -141,6 +141,7 @@ class Supervisor:
         adopted = [WorkerLink(name, actor, self._config, adopted=True) for name, actor in found.items() if actor]
         for link in adopted:
             self._watch(link)
+        await in_thread(self._launcher.release_all_but, [link.id for link in self.links])
         # Every request is about to come back at once, and they should not all go to the first worker that answers.
         deadline = time.monotonic() + ADOPTION_SECONDS
         while time.monotonic() < deadline and not all(link.has_reported for link in adopted):
