@@ -14,6 +14,7 @@ from typing import Any
 
 import ray
 
+from tandem.cluster.runtime.placement_groups import remove_groups
 from tandem.cluster.runtime.ray_internals import kv_delete, kv_get, kv_keys, kv_put, redirect_messages
 from tandem.workers.errors import StartupError, quote
 
@@ -135,6 +136,7 @@ class Deployment:
                 ray.kill(actors[name])
             stopped.update(actors)
             time.sleep(0.2)
+        remove_groups(scope)
         for key in self._keys(""):
             self.delete(key)
         return len(stopped)
