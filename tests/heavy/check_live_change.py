@@ -83,8 +83,8 @@ def test_a_frozen_gateway_holds_no_change_up_and_catches_up_with_its_stream_inta
 
 def test_a_change_that_finds_no_room_times_out_and_says_what_it_waited_for(scenario):
     before = pids(scenario.servers[0])
-    done = scenario.apply("--timeout", "8", chat=scenario.shop.model(4, threads=CPUS))
-    reason = f"it was not ready within 8 s (chat: waiting for a node with {CPUS} CPU free)"
+    done = scenario.apply("--timeout", "25", chat=scenario.shop.model(4, threads=CPUS))
+    reason = f"it was not ready within 25 s (chat: waiting for a node with {CPUS} CPU free)"
     assert (done.returncode, done.stderr.splitlines()[-1]) == (1, f"Error: nothing was changed: {reason}")
     until(lambda: pids(scenario.servers[0]) == before)
 
