@@ -20,7 +20,7 @@ SERVICE = pb.DESCRIPTOR.services_by_name["Inference"].full_name
 Target = TypeVar("Target")
 _ANSWER, _CHOICE, _USAGE = (tuple(m.DESCRIPTOR.fields_by_name) for m in (pb.GenerateResponse, pb.Choice, pb.Usage))
 _CALL = tuple(pb.ToolCall.DESCRIPTOR.fields_by_name)
-_REASON_NUMBERS: dict[str | None, int] = {reason: number for number, reason in REASONS.items()}
+_REASON_NUMBERS = {reason: number for number, reason in REASONS.items()}
 _ERRORS = {kind.code: kind for kind in errors.RequestError.__subclasses__() if kind.code != errors.RequestError.code}
 _FINER_ERRORS = {
     kind.__name__: kind for kind in (errors.ContextLengthExceeded, errors.ProcessorError, errors.UnknownModel)
@@ -90,9 +90,17 @@ def _copy(source: Any, kind: Callable[..., Target], names: Iterable[str], **conv
     return kind(**{name: getattr(source, name) for name in names if name not in converted}, **converted)
 
 
+def _not_empty(source: Any, names: Iterable[str]) -> dict[str, Any]:
+    """Most fields of a stream's piece are empty, and setting one in a message costs as much as if it were not."""
+    return {name: value for name in names if (value := getattr(source, name))}
+
+
 def answer_to_proto(answer: Answer) -> pb.GenerateResponse:
-    usage = answer.usage and _copy(answer.usage, pb.Usage, _USAGE)
-    return _copy(answer, pb.GenerateResponse, _ANSWER, choices=map(_choice_to_proto, answer.choices), usage=usage)
+    fields = _not_empty(answer, _ANSWER)
+    fields["choices"] = map(_choice_to_proto, answer.choices)
+    if answer.usage:
+        fields["usage"] = _copy(answer.usage, pb.Usage, _USAGE)
+    return pb.GenerateResponse(**fields)
 
 
 def answer_from_proto(message: pb.GenerateResponse) -> Answer:
@@ -102,12 +110,15 @@ def answer_from_proto(message: pb.GenerateResponse) -> Answer:
 
 
 def _choice_to_proto(choice: Choice) -> pb.Choice:
-    logprobs, reason = map(_logprob_to_proto, choice.logprobs), _REASON_NUMBERS.get(choice.finish_reason)
-    calls = [_copy(call, pb.ToolCall, _CALL) for call in choice.tool_calls]
-    scores = map(_logprob_to_proto, choice.prompt_logprobs) if choice.prompt_logprobs else None
-    return _copy(
-        choice, pb.Choice, _CHOICE, logprobs=logprobs, finish_reason=reason, tool_calls=calls, prompt_logprobs=scores
-    )
+    fields = _not_empty(choice, _CHOICE)
+    for name in ("logprobs", "prompt_logprobs"):
+        if name in fields:
+            fields[name] = map(_logprob_to_proto, fields[name])
+    if choice.finish_reason:
+        fields["finish_reason"] = _REASON_NUMBERS[choice.finish_reason]
+    if choice.tool_calls:
+        fields["tool_calls"] = [_copy(call, pb.ToolCall, _CALL) for call in choice.tool_calls]
+    return pb.Choice(**fields)
 
 
 def _choice_from_proto(message: pb.Choice) -> Choice:
