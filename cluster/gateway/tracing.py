@@ -1,7 +1,7 @@
 """OpenTelemetry traces. A request's spans are made when it ends, from the times that its stream noted.
 
-No span holds a client's text but its `request_id`. An error is given by its status code alone, since a message may
-quote the prompt.
+No span holds a client's text but its `request_id` and its `tracestate`. An error is given by its status code alone,
+since a message may quote the prompt.
 """
 
 import logging

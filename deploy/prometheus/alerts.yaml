@@ -9,6 +9,16 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: No gateway has a ready worker. `tandem status` says what each worker waits for.
+      - alert: TandemModelCannotAnswer
+        # A model that has been removed, and is finishing its streams, still has ready workers.
+        expr: |
+          max by (job, model) (tandem_model_ready) == 0
+            unless max by (job, model) (tandem_model_workers{state="ready"}) > 0
+            and on (job) max by (job) (tandem_ready) == 1
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: Model {{ $labels.model }} has no ready worker, though another has. `tandem status` says why.
       - alert: TandemIsGone
         expr: count by (job) (last_over_time(tandem_ready[1h])) unless count by (job) (tandem_ready)
         for: 2m

@@ -26,12 +26,22 @@ tests:
       - {series: 'tandem_time_to_first_token_seconds_bucket{job="sick", le="10"}', values: 0+50x30}
       - {series: 'tandem_time_to_first_token_seconds_bucket{job="sick", le="20"}', values: 0+100x30}
       - {series: 'tandem_time_to_first_token_seconds_bucket{job="sick", le="+Inf"}', values: 0+100x30}
+      - {series: 'tandem_model_ready{job="sick", model="chat"}', values: 0x30}
+      - {series: 'tandem_model_ready{job="healthy", instance="a", model="chat"}', values: 1x30}
+      - {series: 'tandem_model_ready{job="healthy", instance="b", model="chat"}', values: 0x30}
+      - {series: 'tandem_model_ready{job="healthy", model="removed"}', values: 0x30}
+      - {series: 'tandem_model_workers{job="healthy", model="removed", state="ready"}', values: 1x30}
+      - {series: 'tandem_ready{job="half"}', values: 1x30}
+      - {series: 'tandem_model_ready{job="half", model="chat"}', values: 1x30}
+      - {series: 'tandem_model_ready{job="half", model="small"}', values: 0x30}
+      - {series: 'tandem_model_workers{job="half", model="small", state="ready"}', values: 0x30}
     promql_expr_test:
       - expr: count by (alertname, job) (ALERTS{alertstate="firing"})
         eval_time: 30m
         exp_samples:
           - {labels: '{alertname="TandemIsGone", job="gone"}', value: 1}
           - {labels: '{alertname="TandemCannotAnswer", job="sick"}', value: 1}
+          - {labels: '{alertname="TandemModelCannotAnswer", job="half"}', value: 1}
           - {labels: '{alertname="TandemRequestsFail", job="sick"}', value: 1}
           - {labels: '{alertname="TandemQueueIsFull", job="sick"}', value: 1}
           - {labels: '{alertname="TandemWorkersKeepDying", job="sick"}', value: 1}
