@@ -14,6 +14,8 @@ from tandem.workers import errors
 DEFAULT_SERVER = "127.0.0.1:50051"
 _LOOPBACK = re.compile(r"(localhost|127\.\d+\.\d+\.\d+|\[::1\]):\d+")
 _NOT_REACHED = ("failed to connect", "errors resolving", "DNS resolution failed", "address lookup failed")
+# A proxy that loses a gateway resets the stream, or ends it without a status.
+_CUT_BY_PROXY = ("RST_STREAM", "Stream removed", "No status received")
 _OWN_COMMAS = ("ipv4:", "ipv6:", "unix:")  # targets of gRPC's that are one address whatever they hold
 # Of the addresses that one DNS name has, each new connection tries another first.
 _SHUFFLE = '{"loadBalancingConfig": [{"pick_first": {"shuffleAddressList": true}}]}'
@@ -89,9 +91,9 @@ def was_not_reached(error: grpc.RpcError) -> bool:
 
 
 def was_cut_off(error: grpc.RpcError) -> bool:
-    """Whether the call ended on its way, with no word from a gateway. A proxy that loses one resets the stream."""
-    if _is_from_transport(error, grpc.StatusCode.INTERNAL, grpc.StatusCode.CANCELLED):
-        return "RST_STREAM" in (error.details() or "")
+    """Whether the call ended on its way, with no word from a gateway."""
+    if _is_from_transport(error, grpc.StatusCode.INTERNAL, grpc.StatusCode.CANCELLED, grpc.StatusCode.UNKNOWN):
+        return any(sign in (error.details() or "") for sign in _CUT_BY_PROXY)
     return _is_from_transport(error, grpc.StatusCode.UNAVAILABLE) and not was_not_reached(error)
 
 

@@ -39,6 +39,9 @@ class Balancer:
         for writer in self._writers:
             writer.transport.abort()
 
+    def tell_first_client(self, frame):
+        self._writers[0].write(frame)
+
     def kill(self):
         self.listener.close()
         self.flowing.set()
@@ -175,6 +178,40 @@ def test_a_whole_answer_is_asked_for_again(run, kind):
             first.kill()
             deployment.go_on()
             assert_whole(await answer, resumes=0)
+
+    run(scenario)
+
+
+@both
+def test_a_stream_goes_on_when_its_gateways_port_is_stopped_without_grace(run, kind):
+    async def scenario(deployment):
+        first, second = await deployment.add_gateway(), await deployment.add_gateway()
+        async with kind([first.address, second.address]) as client:
+            await anext(stream := client.stream([5], **ASKED))
+            await deployment.servers[0].stop(0)
+            deployment.go_on()
+            assert_whole(await stream.result(), resumes=1)
+
+    run(scenario)
+
+
+@pytest.mark.parametrize(
+    "frame",
+    ["000004 03 00 00000001 00000002", "000004 03 00 00000001 00000008", "000000 00 01 00000001"],
+    ids=["RST_STREAM with INTERNAL_ERROR", "RST_STREAM with CANCEL", "DATA with END_STREAM"],
+)
+def test_a_stream_goes_on_when_a_proxy_ends_it_without_a_status(run, frame):
+    async def scenario(deployment):
+        proxy = await deployment.add_gateway()
+        deployment.go_on(1)
+        async with tandem.AsyncClient(proxy.address) as client:
+            await anext(stream := client.stream([5], **ASKED))
+            proxy.tell_first_client(bytes.fromhex(frame))
+            answer = asyncio.ensure_future(stream.result())
+            while len(deployment.worker.attempts) < 2 and not answer.done():
+                await asyncio.sleep(0.005)
+            deployment.go_on()
+            assert_whole(await answer, resumes=1)
 
     run(scenario)
 
