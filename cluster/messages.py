@@ -24,6 +24,7 @@ class Attempt(NamedTuple):
     resumed: bool = False  # admitted once already, so never refused, and first in the queue
     isolated: bool = False  # it may be what crashes workers, so it gets a worker to itself
     output_tokens: int = 0  # that its unfinished choices have already
+    replaces: str = ""  # if a client has resumed its stream, the attempt that another gateway made for it
 
 
 Commands = dict[str, Attempt | None]  # by attempt id; None cancels

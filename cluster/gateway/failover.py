@@ -20,19 +20,39 @@ ISOLATED_CRASHES_TO_FAIL = 2
 RESET_TOKENS = 16  # this many tokens with no crash reset a request's count
 
 
+def attempt_id(job_id: str, number: int) -> str:
+    return f"{job_id}.{number}"
+
+
+def split_attempt_id(attempt: str) -> tuple[str, int]:
+    job_id, _, number = attempt.rpartition(".")
+    return job_id, int(number)
+
+
 class Failover:
-    def __init__(self, progress: JobProgress, can_resume: bool) -> None:
-        self._progress, self._can_resume = progress, can_resume
+    def __init__(self, progress: JobProgress, can_resume: bool, replaces: str = "") -> None:
+        """`replaces` is the last attempt that the client of a resumed stream heard from."""
+        self._progress, self._can_resume, self._replaces = progress, can_resume, replaces
         self._prefixes = prefix_hashes(progress.job.prompt, progress.job.request.cache_salt)
         self._attempts = self._crashes = self._tokens_at_crash = 0
 
     def next_attempt(self, resumed: bool) -> Attempt:
         self._attempts += 1
-        job = replace(self._progress.remainder(), id=f"{self._progress.job.id}.{self._attempts}")
+        job = replace(self._progress.remainder(), id=attempt_id(self._progress.job.id, self._attempts))
         choices = job.request.n - sum(progress.finished for progress in job.progress)
         isolated = self._crashes >= CRASHES_TO_ISOLATE
         output = sum(len(progress.token_ids) for progress in job.progress if not progress.finished)
-        return Attempt(job.id, pickle.dumps(job), choices, len(job.prompt), self._prefixes, resumed, isolated, output)
+        return Attempt(
+            job.id,
+            pickle.dumps(job),
+            choices,
+            len(job.prompt),
+            self._prefixes,
+            resumed,
+            isolated,
+            output,
+            self._replaces,
+        )
 
     def on_loss(self, cause: Cause, detail: str) -> RequestError | None:
         """The error that ends the request, or None if it is to be resubmitted."""

@@ -2,20 +2,23 @@
 
 Each part of a stream ends with a resume token. That and the client's token ids are the stream's `JobProgress`, from
 which `Failover` goes on as it does after a lost worker. The token is not signed, so none of it is trusted: the request
-is prepared as any other, the history is held to the job's limits here, and to its grammar on the worker.
+is prepared as any other, the history is held to the job's limits here, and to its grammar on the worker. The token's
+checksums only keep a client's mistake from becoming an answer with a gap or a repeat.
 """
 
 import hashlib
 import struct
 import time
+import zlib
 from array import array
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import CancelledError
 from dataclasses import dataclass, replace
 from datetime import datetime, timedelta
 from typing import TYPE_CHECKING, Self
 
 from tandem.cluster.answer import JobProgress, Received, Usage
+from tandem.cluster.gateway.failover import attempt_id, split_attempt_id
 from tandem.workers import limits
 from tandem.workers.errors import InvalidRequest
 from tandem.workers.processors.grammar.guard import client_left
@@ -27,10 +30,12 @@ if TYPE_CHECKING:
     from tandem.workers.frontend.preprocessor import Preprocessor
 
 FORMAT = 1
-# The format; digests of the model and of the prompt; the first job's id; when its template was rendered.
-_HEAD = struct.Struct("<B8s8s16sQ")
-# Then 8 counts, and for each choice its tokens, its characters and whether it has ended.
-_COUNTS, _CHOICE_BYTES = 8, 9
+# The format; digests of the model and of the prompt; the first job's id; when its template was rendered; the job and
+# the number of the attempt that gave the part.
+_HEAD = struct.Struct("<B8s8s16sQ16sI")
+# Then 8 counts; for each choice its tokens, its characters and whether it has ended; and a checksum of the token ids.
+_COUNTS = 8
+_SEAL_BYTES = 4  # last, a checksum of all that
 _MICROSECOND = timedelta(microseconds=1)
 _REPLAY_TOKENS = 64  # that a parser reads between two looks at the clock
 
@@ -39,30 +44,45 @@ def digest(data: bytes) -> bytes:
     return hashlib.blake2b(data, digest_size=8).digest()
 
 
+def sealed(body: bytes) -> bytes:
+    return body + zlib.crc32(body).to_bytes(_SEAL_BYTES)
+
+
 def _prompt_digest(job: Job) -> bytes:
     return digest(array("I", job.prompt).tobytes())
 
 
 def _tail(choices: int) -> str:
-    return f"{_COUNTS + 2 * choices}I{choices}?"
+    return f"{_COUNTS + 2 * choices}I{choices}?I"
+
+
+class _IdChecksum:
+    """Of the token ids of all choices. They only grow, so each is read once."""
+
+    def __init__(self, choices: int) -> None:
+        self._read, self._sums = [0] * choices, array("I", [0] * choices)
+
+    def __call__(self, token_ids: Iterable[Sequence[int]]) -> int:
+        for index, ids in enumerate(token_ids):
+            if (read := self._read[index]) < len(ids):
+                self._read[index], self._sums[index] = len(ids), zlib.crc32(array("I", ids[read:]), self._sums[index])
+        return zlib.crc32(self._sums)
 
 
 class TokenWriter:
     """Makes the resume tokens of one stream. It runs for every part, so all that is constant is packed once."""
 
-    def __init__(self, model_digest: Callable[[], bytes], rendered_at: datetime) -> None:
+    def __init__(self, job: Job, model_digest: Callable[[], bytes], rendered_at: datetime) -> None:
         """`model_digest` is called with the first part: the weights may not be known until a worker is ready."""
-        self._model_digest, self._rendered_at = model_digest, rendered_at
-        self._head, self._format = b"", ""
+        self._job, self._model_digest, self._rendered_at = job, model_digest, rendered_at
+        self._format, self._checksum = f"<{_HEAD.size}s{_tail(job.request.n)}", _IdChecksum(job.request.n)
+        self._attempt, self._head = "", b""
 
-    def __call__(self, progress: JobProgress) -> bytes:
-        if not self._head:
-            job, moment = progress.job, (self._rendered_at - datetime.min) // _MICROSECOND
-            first_id = bytes.fromhex((job.first_id or job.id).zfill(32))
-            self._head = _HEAD.pack(FORMAT, self._model_digest(), _prompt_digest(job), first_id, moment)
-            self._format = f"<{_HEAD.size}s{_tail(job.request.n)}"
+    def __call__(self, progress: JobProgress, attempt: str) -> bytes:
+        if attempt != self._attempt:
+            self._attempt, self._head = attempt, self._pack_head(attempt)
         usage = progress.usage
-        return struct.pack(
+        body = struct.pack(
             self._format,
             self._head,
             progress.scored,
@@ -76,7 +96,15 @@ class TokenWriter:
             *map(len, progress.token_ids),
             *progress.text_lengths,
             *progress.ended,
+            self._checksum(progress.token_ids),
         )
+        return sealed(body)
+
+    def _pack_head(self, attempt: str) -> bytes:
+        job, (job_id, number) = self._job, split_attempt_id(attempt)
+        first_id, moment = bytes.fromhex(job.first_id or job.id), (self._rendered_at - datetime.min) // _MICROSECOND
+        digests = self._model_digest(), _prompt_digest(job)
+        return _HEAD.pack(FORMAT, *digests, first_id, moment, bytes.fromhex(job_id), number)
 
 
 @dataclass(frozen=True, slots=True)
@@ -87,24 +115,26 @@ class History:
     prompt_digest: bytes
     first_id: str
     rendered_at: datetime
+    last_attempt: str  # which may still run, for a gateway that is lost
     scored: int
     usage: Usage
     choices: tuple[Progress, ...]
+    checksum: int  # that the choices' token ids must have
 
     @classmethod
     def read(cls, received: Received, request: Request) -> Self:
         """Raises `InvalidRequest` unless the token is whole, and fits the request's choices and their token ids."""
         token, n = received.resume_token, request.n
-        size = _HEAD.size + 4 * _COUNTS + _CHOICE_BYTES * n
+        tail = struct.Struct(f"<{_tail(n)}")
         malformed = InvalidRequest(
             f"must be that of the last message received, unchanged, from a stream with this request's n of {n} "
             f"(got {len(token)} bytes)",
             "resume_token",
         )
-        if len(token) != size:
+        if len(token) != _HEAD.size + tail.size + _SEAL_BYTES or token != sealed(token[:-_SEAL_BYTES]):
             raise malformed
-        version, model_digest, prompt_digest, first_id, moment = _HEAD.unpack_from(token)
-        numbers = struct.unpack_from(f"<{_tail(n)}", token, _HEAD.size)
+        version, model_digest, prompt_digest, first_id, moment, job_id, number = _HEAD.unpack_from(token)
+        *numbers, checksum = tail.unpack_from(token, _HEAD.size)
         # The counts go on growing, and must still fit 32 bits.
         if version != FORMAT or max(numbers) >= 2**31 or moment > (datetime.max - datetime.min) // _MICROSECOND:
             raise malformed
@@ -121,8 +151,8 @@ class History:
             raise InvalidRequest("every choice has ended, so there is nothing to resume", "resume_token")
         usage = Usage(0, cached, sum(counts), drafted, accepted, steps, migrations, reasoning, resumes + 1)
         choices = tuple(map(Progress, ids, text_lengths, ended))
-        rendered_at = datetime.min + moment * _MICROSECOND
-        return cls(model_digest, prompt_digest, first_id.hex(), rendered_at, scored, usage, choices)
+        rendered_at, attempt = datetime.min + moment * _MICROSECOND, attempt_id(job_id.hex(), number)
+        return cls(model_digest, prompt_digest, first_id.hex(), rendered_at, attempt, scored, usage, choices, checksum)
 
     def restore(self, preprocessor: "Preprocessor", job: Job) -> JobProgress:
         """The job as far as the client has it. Raises `InvalidRequest`. It can take a while: keep it off a loop.
@@ -146,6 +176,8 @@ class History:
                 text = f"choice {index} can have at most {most} token ids, by max_tokens and the context"
                 raise InvalidRequest(f"{text} (got {len(choice.token_ids)})", "choices")
             preprocessor.check_ids("choices", choice.token_ids)
+        if _IdChecksum(len(self.choices))(choice.token_ids for choice in self.choices) != self.checksum:
+            raise InvalidRequest("must hold the token ids that were received, each choice's own in order", "choices")
         due = 0 if job.request.prompt_logprobs is None else len(job.prompt)
         has_output = any(choice.token_ids or choice.finished for choice in self.choices)
         if self.scored > due or (has_output and self.scored < due):

@@ -13,7 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass, field
 from datetime import datetime
 from functools import lru_cache, partial
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from tandem.cluster.answer import JobProgress, Received
 from tandem.cluster.engine_class import EngineCapabilities
@@ -58,6 +58,14 @@ class Shared:
         """The message is not logged: it may quote the client's text."""
         self.metrics.count_end(error.code, model)
         log.info("request %s refused: %s", _loggable(request_id), error.code)
+
+
+class _Start(NamedTuple):
+    """What a stream starts from."""
+
+    progress: JobProgress
+    rendered_at: datetime  # the time that the chat template saw
+    replaces: str = ""  # an attempt's id, if the stream is resumed
 
 
 class ServedModel:
@@ -126,14 +134,15 @@ class ServedModel:
                 self.capabilities.check(request)
                 if not has_arrived:
                     arrival.enter_context(self.arrival())
-                progress, rendered_at = await (self._resume(request, received) if received else self._begin(request))
+                start = await (self._resume(request, received) if received else self._begin(request))
             except RequestError as error:
                 self._shared.count_refusal(error, request.request_id, self.name)
                 if self._shared.tracer:
                     self._shared.tracer.refused(self.name, request, headers, arrived, error.code)
                 raise
+            job = start.progress.job
             stream = Stream(
-                progress.job,
+                job,
                 self.link,
                 self._shared.metrics,
                 partial(self._closed, headers),
@@ -141,9 +150,10 @@ class ServedModel:
                 arrived=arrived,
                 parked=self._shared.parked,
                 model=self.name,
-                progress=progress,
+                progress=start.progress,
                 fingerprint=self._fingerprint,
-                resume_token=TokenWriter(self._digest, rendered_at) if resumable and can_resume else None,
+                resume_token=TokenWriter(job, self._digest, start.rendered_at) if resumable and can_resume else None,
+                replaces=start.replaces,
             )
             self.streams[stream] = None
             try:
@@ -172,12 +182,11 @@ class ServedModel:
         self._warming.exception()  # waits, or the process could start after this
         self.preprocessor.chains.stop_guard()
 
-    async def _begin(self, request: Request) -> tuple[JobProgress, datetime]:
-        """With the time that the chat template saw."""
+    async def _begin(self, request: Request) -> _Start:
         job = await self._prepare(request, now := datetime.now())
-        return JobProgress(job, self.preprocessor.parsers(job)), now
+        return _Start(JobProgress(job, self.preprocessor.parsers(job)), now)
 
-    async def _resume(self, request: Request, received: Received) -> tuple[JobProgress, datetime]:
+    async def _resume(self, request: Request, received: Received) -> _Start:
         if not self.capabilities.can_resume:
             raise Unimplemented(f"this server's engine, {self.capabilities.name}, cannot resume a stream")
         history = History.read(received, request)
@@ -190,7 +199,8 @@ class ServedModel:
         job = await self._prepare(request, history.rendered_at)
         is_long = history.usage.completion_tokens > LONG_HISTORY
         executor = self._shared.long_executor if is_long else self._heavy_executor
-        return await _run(executor, partial(history.restore, self.preprocessor), job), history.rendered_at
+        progress = await _run(executor, partial(history.restore, self.preprocessor), job)
+        return _Start(progress, history.rendered_at, history.last_attempt)
 
     def _digest(self) -> bytes:
         return self._digest_for(self.link.weights)

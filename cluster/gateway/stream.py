@@ -53,12 +53,13 @@ class Stream:
         model: str = "",
         progress: JobProgress | None = None,
         fingerprint: Callable[[str], str] = str,
-        resume_token: Callable[[JobProgress], bytes] | None = None,
+        resume_token: Callable[[JobProgress, str], bytes] | None = None,
+        replaces: str = "",
     ) -> None:
         """`parked` is the gateway's: its streams that wait only for their clients, oldest first.
 
-        `progress` has the job's parsers, and for a resumed stream what its client has already. `fingerprint` makes
-        `system_fingerprint` of a worker's arithmetic.
+        `progress` has the job's parsers, and for a resumed stream what its client has already; it then `replaces`
+        the attempt that gave that. `fingerprint` makes `system_fingerprint` of a worker's arithmetic.
         """
         self._fingerprint, self._resume_token = fingerprint, resume_token
         self._parked = {} if parked is None else parked
@@ -74,7 +75,7 @@ class Stream:
         self._is_resumed = self.progress.started
         self._has_output = False  # in this gateway
         self._router, self._metrics, self._on_close, self._can_resume = router, metrics, on_close, can_resume
-        self._failover = Failover(self.progress, can_resume)
+        self._failover = Failover(self.progress, can_resume, replaces)
         self._attempt_id: str | None = None  # None: ended, or parked until the client catches up
         self._admitted = False
         self._worker_id = ""
@@ -151,7 +152,7 @@ class Stream:
         behind = self._unread_weight > MAX_UNREAD
         outputs: list[Output] = pickle.loads(batch.outputs)
         if pieces := [output for output in outputs if isinstance(output, Piece)]:
-            self._record(pieces, batch.worker_id, self._fingerprint(batch.arithmetic))
+            self._record(pieces, batch)
         if batch.last:
             self._end_attempt("failed" if isinstance(outputs[-1], Failed) else "finished")
         if isinstance(outputs[-1], Failed):
@@ -193,13 +194,13 @@ class Stream:
             self._expiry = None
             del self._parked[self]
 
-    def _record(self, pieces: list[Piece], worker_id: str, fingerprint: str) -> None:
-        if self._worker_id not in ("", worker_id):
+    def _record(self, pieces: list[Piece], batch: OutputBatch) -> None:
+        if self._worker_id not in ("", batch.worker_id):
             self._count_migration(Cause.HANDOVER)
-        self._worker_id = worker_id
-        part = self.progress.record(pieces, worker_id, fingerprint)
+        self._worker_id = batch.worker_id
+        part = self.progress.record(pieces, batch.worker_id, self._fingerprint(batch.arithmetic))
         if self._resume_token and not part.usage:
-            part.resume_token = self._resume_token(self.progress)
+            part.resume_token = self._resume_token(self.progress, batch.id)
         self._has_output = True
         if not pieces[-1].prompt_logprobs:
             self._time_tokens()

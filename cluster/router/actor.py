@@ -100,6 +100,9 @@ class Router:
             if attempt is None:
                 self._cancel(attempt_id)
                 continue
+            if self._owners.get(attempt.replaces, session) is not session:
+                # A lost gateway's attempt would run until its heartbeat timed out. A live gateway submits it again.
+                self._return(attempt.replaces, Cause.HANDOVER, "its stream was resumed through another gateway")
             self._owners[attempt_id] = session
             self._queued_at[attempt_id] = time.monotonic()
             self._dispatcher.add(attempt)
@@ -139,8 +142,7 @@ class Router:
     def return_attempts(self, link: WorkerLink, cause: Cause, detail: str) -> None:
         """Return a worker's attempts to their gateways, after every output that it has delivered."""
         for attempt_id in list(link.attempts):
-            self._enqueue(Returned(attempt_id, cause, detail))
-            self._cancel(attempt_id)
+            self._return(attempt_id, cause, detail)
 
     def log(self, level: int, text: str) -> None:
         for session in self._sessions.values():
@@ -162,6 +164,10 @@ class Router:
         session = self._owners[item.id]
         session.items.append(item)
         session.changed.set()
+
+    def _return(self, attempt_id: str, cause: Cause, detail: str) -> None:
+        self._enqueue(Returned(attempt_id, cause, detail))
+        self._cancel(attempt_id)
 
     def _cancel(self, attempt_id: str) -> None:
         for table in (self._owners, self._queued_at, self._waited):
@@ -194,5 +200,4 @@ class Router:
         else:
             return
         for attempt in self._dispatcher.waiting():
-            self._enqueue(Returned(attempt.id, Cause.OUTAGE, why))
-            self._cancel(attempt.id)
+            self._return(attempt.id, Cause.OUTAGE, why)

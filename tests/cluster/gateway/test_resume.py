@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 
 from tandem.cluster.answer import JobProgress, Received, Usage, join
 from tandem.cluster.gateway import served_model
-from tandem.cluster.gateway.resume import History, TokenWriter
+from tandem.cluster.gateway.resume import History, TokenWriter, sealed
 from tandem.cluster.request_builder import parse_request
 from tandem.testing.tiny_model import write_tiny_model
 from tandem.workers import limits
@@ -98,7 +98,7 @@ def forged(engine, gateway, fields, token_ids, **state):
     progress = JobProgress(job)
     progress.token_ids = [token_ids]
     vars(progress).update(state)
-    return Received(TokenWriter(gateway.model()._digest, MORNING)(progress), {0: token_ids})
+    return Received(TokenWriter(job, gateway.model()._digest, MORNING)(progress, f"{job.id}.1"), {0: token_ids})
 
 
 @pytest.mark.parametrize(
@@ -183,9 +183,9 @@ def test_a_parser_that_is_restored_at_any_token_goes_on_as_the_first_would(famil
     progress, received, parts = JobProgress(job, rig.preprocessor.parsers(job)), Received(), []
     for token in tokens:
         parts.append(part := progress.record([Piece("", token_ids=(token,))]))
-        part.resume_token = TokenWriter(lambda: b"", MORNING)(progress)
+        part.resume_token = TokenWriter(progress.job, lambda: b"", MORNING)(progress, f"{progress.job.id}.1")
         received.add(part)
-        progress = History.read(received, request).restore(rig.preprocessor, replace(job, id="another"))
+        progress = History.read(received, request).restore(rig.preprocessor, replace(job, id="a" * 32))
     answer, truth = join([*parts, progress.record([Finished("", token_ids=(rig.end,))])]), rig.answer(job, tokens)
     assert (answer.choices, answer.usage.reasoning_tokens) == (truth.choices, truth.usage.reasoning_tokens)
     assert json.loads(answer.choices[0].tool_calls[0].arguments) is not None
@@ -235,11 +235,62 @@ def test_a_resumed_request_is_checked_like_any_other(gateway, changed, said):
         ({0: [1, 2]}, "had 3 token ids"),
         ({0: [1, 2, 3], 1: [4]}, "index must be below n"),
         ({0: [1, 2, 2**32 - 1]}, "below the vocabulary's size"),
+        ({0: [1, 2, 3]}, "the token ids that were received"),
     ],
 )
 def test_token_ids_that_do_not_fit_are_refused(gateway, token_ids, said):
     with pytest.raises(InvalidRequest, match=f"choices: .*{said}"):
         asyncio.run(read(gateway(), PLAIN, replace(begun(gateway(), PLAIN), token_ids=token_ids)))
+
+
+def test_the_token_ids_of_two_choices_cannot_change_places(gateway):
+    received = begun(gateway(), fields := PLAIN | {"n": 2})
+    first, second = received.token_ids.values()
+    assert len(first) == len(second)
+    with pytest.raises(InvalidRequest, match="each choice's own"):
+        asyncio.run(read(gateway(), fields, replace(received, token_ids={0: second, 1: first})))
+
+
+def test_a_token_with_any_bit_changed_is_refused(gateway):
+    received, request = begun(gateway(), PLAIN), parse_request(PLAIN)
+    size = len(received.resume_token)
+    for bit in range(8 * size):
+        token = (int.from_bytes(received.resume_token) ^ 1 << bit).to_bytes(size)
+        with pytest.raises(InvalidRequest, match=r"resume_token: .* unchanged"):
+            History.read(replace(received, resume_token=token), request)
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        PLAIN | {"stop": ["e t", "<eos>"], "ignore_eos": False, "bad_words": ["fox"], "frequency_penalty": 1},
+        {"prompt": "a", "regex": r"(?s:.){3,}", "logprobs": 1, "min_tokens": 5},
+        {"messages": ASK, "thinking_budget": 3, "stop": ["x"], "skip_special_tokens": False},
+        CALL | {"tool_choice": "auto", "stop": ['"']},
+    ],
+    ids=["plain", "regex", "thought", "tools"],
+)
+def test_any_forged_history_is_continued_or_refused_as_invalid(gateway, engine, fields):
+    """Among them are histories that no model would write: past their end, inside a character, or with stray markers."""
+    second, rig = gateway(), Rig(DATED)
+    texts = ("<eos>", "<think>", "</think>", "</think><tool_call>\n", "</tool_call>", '{"name": "time"', "e t", "}")
+    runs = st.sampled_from([rig.ids(text) for text in texts]) | st.integers(0, len(rig.tokenizer) - 1).map(
+        lambda t: [t]
+    )
+
+    @settings(max_examples=25)
+    @given(st.lists(runs, max_size=8), st.sampled_from([0, 3, 2**31 - 1]))
+    def check(runs, text_length):
+        ids = [token for run in runs for token in run]
+        asked = fields | {"seed": 1, "max_tokens": len(ids) + 6}
+        received = forged(engine, second, asked, ids.copy(), text_lengths=[text_length])
+        try:
+            parts = asyncio.run(asyncio.wait_for(read(second, asked, received), 60))
+        except InvalidRequest:
+            return
+        assert len(ids) < parts[-1].usage.completion_tokens <= len(ids) + 6
+
+    check()
 
 
 def test_a_forged_history_cannot_outgrow_the_context_in_the_gateway_or_on_the_worker(gateway, engine):
@@ -278,6 +329,21 @@ def test_a_resume_has_no_claim_on_a_full_queue_and_none_on_the_ids_of_its_first_
     assert len({attempt.id for attempt in worker.attempts}) == 3
 
 
+def test_a_resume_names_the_attempt_that_gave_its_last_part(gateway, worker):
+    async def scenario():
+        with await gateway().open(parse_request(PLAIN), resumable=True) as stream:
+            (received := Received()).add(await anext(stream))
+            worker.crash()
+            while len(received.token_ids[0]) < 6:
+                received.add(await anext(stream))
+        for _ in range(2):
+            await read(gateway(), PLAIN, received, 1)
+
+    asyncio.run(scenario())
+    ids = [attempt.id for attempt in worker.attempts]
+    assert [attempt.replaces for attempt in worker.attempts] == ["", "", ids[1], ids[2]]
+
+
 def test_no_metric_is_taken_from_a_clients_counts(gateway, engine):
     second = gateway()
     received = forged(engine, second, PLAIN, [5] * 4, usage=Usage(*[10**6] * 9))
@@ -286,16 +352,16 @@ def test_no_metric_is_taken_from_a_clients_counts(gateway, engine):
     assert (usage.completion_tokens, usage.cached_tokens, usage.drafted_tokens, usage.resumes) == (20, 0, 0, 1)
 
 
-def test_a_damaged_token_is_refused_or_gives_an_answer_within_the_limits(gateway):
-    fields, second = PLAIN | {"max_tokens": 5, "n": 2, "prompt_logprobs": 0}, gateway()
+def test_a_forged_token_is_refused_or_gives_an_answer_within_the_limits(gateway):
+    fields, second = PLAIN | {"prompt": None, "messages": ASK, "max_tokens": 5, "n": 2, "prompt_logprobs": 0}, gateway()
     sound = begun(gateway(), fields)
 
     @settings(max_examples=150)
-    @given(st.integers(0, len(sound.resume_token) - 1), st.sampled_from([0, 1, 2, 255, 2**31 - 1, 2**32 - 1]))
+    @given(st.integers(0, len(sound.resume_token) - 8), st.sampled_from([0, 1, 2, 255, 2**31 - 1, 2**32 - 1]))
     def check(place, value):
         token = bytearray(sound.resume_token)
         token[place : place + 4] = struct.pack("<I", value)
-        received = Received(bytes(token), {index: list(ids) for index, ids in sound.token_ids.items()})
+        received = Received(sealed(bytes(token[:-4])), {index: list(ids) for index, ids in sound.token_ids.items()})
         try:
             asyncio.run(read(second, fields, received))
         except (InvalidRequest, ModelChanged):

@@ -11,6 +11,7 @@ from ray.cluster_utils import Cluster
 from benchmarks.support import free_engine
 from benchmarks.support.free_engine import ask, expected
 from benchmarks.support.server import TANDEM, TIMEOUT, Server, is_running, until, whole
+from tandem.protos import inference_pb2 as pb
 
 
 class Scenario:
@@ -51,8 +52,17 @@ def test_workers_get_their_stated_part_of_a_declared_gpu(scenario):
         assert (worker.device, worker.device_memory_bytes) == ("cuda gpus=0 threads=1", 500)
 
 
+def test_a_resume_takes_its_first_attempt_off_the_worker_and_a_live_gateway_submits_that_again(scenario):
+    scenario.second = scenario.gateway().wait_ready()
+    first, call = scenario.begin()
+    had = pb.ReceivedChoice(token_ids=first.choices[0].token_ids)
+    resume = pb.ResumeRequest(request=ask(2, pace=100), resume_token=first.resume_token, choices=[had])
+    assert whole([first, *scenario.second.stub.ResumeStream(resume)]).choices[0].token_ids == expected([5], 2)
+    assert_moves_on(first, call)
+
+
 def test_gateways_share_one_router_and_the_work_of_one_that_dies_is_dropped(scenario):
-    first, second = scenario.server, scenario.gateway().wait_ready()
+    first, second = scenario.server, scenario.second
     assert second.status().router_pid == first.status().router_pid
     pids = {worker.pid for worker in first.status().workers}
     _, call = scenario.begin()
