@@ -56,7 +56,7 @@ class Meter:
     def _cpu(self) -> dict[tuple[str, Path], float]:
         seconds = {}
         for process, part in self._parts.items():
-            for thread in Path(f"/proc/{process.pid}/task").iterdir():
+            for thread in Path(f"/proc/{process.pid}").glob("task/*"):  # none, if it has ended
                 try:
                     seconds[part, thread] = int((thread / "schedstat").read_text().split()[0]) / 1e9
                 except OSError:  # the thread has just ended

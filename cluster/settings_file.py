@@ -94,7 +94,8 @@ def _entries(node: yaml.Node) -> Iterator[tuple[yaml.Node, yaml.Node]]:
     """A mapping's own, and then those that `<<: *anchor` adds."""
     if not isinstance(node, yaml.MappingNode):
         raise _Fault(node, "expected lines of the form 'name: value'")
-    seen, merged = set(), []
+    seen: set[str] = set()
+    merged: list[yaml.Node] = []
     for key, value in node.value:
         if not isinstance(key, yaml.ScalarNode):
             raise _Fault(key, "expected a plain name before the colon")
