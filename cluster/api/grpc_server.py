@@ -28,7 +28,8 @@ from tandem.workers.request import Request
 
 log = logging.getLogger(__name__)
 
-M, T = TypeVar("M", bound=Message), TypeVar("T")
+M = TypeVar("M", bound=Message)
+T = TypeVar("T")
 Context = grpc.aio.ServicerContext
 
 OPTIONS = (

@@ -36,7 +36,8 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-T, Given = TypeVar("T"), TypeVar("Given")
+T = TypeVar("T")
+Given = TypeVar("Given")
 
 # A request with more text than this gets separate threads, so it delays no plain one.
 LIGHT_CHARS = 8192
