@@ -19,6 +19,7 @@ LAYER_TYPES = ("llama", "qwen3")
 
 class _Verifier(BaseModel):
     name_or_path: str | None = None
+    architectures: list[str] | None = None
 
 
 class _Speculators(BaseModel):
@@ -112,8 +113,18 @@ class HeadConfig:
             reason = f"it reads the layers {quote(list(layers))}, which are not distinct layers among that one's"
             raise self.mismatch(name, f"{reason} {text.num_hidden_layers}")
 
+    def check_class(self, name: str, target: PreTrainedConfig) -> None:
+        """Models of two families can have the same sizes. Either config may leave its class unnamed."""
+        made_for, given = self._verifier.architectures, target.architectures
+        if made_for and given and not set(made_for) & set(given):
+            raise self.mismatch(name, f"it was made for a {quote(made_for[0])}, and that is a {quote(given[0])}")
+
+    @property
+    def _verifier(self) -> _Verifier:
+        return (self.options.speculators_config or _Speculators()).verifier
+
     def mismatch(self, target: str, reason: str) -> StartupError:
-        made_for = (self.options.speculators_config or _Speculators()).verifier.name_or_path
+        made_for = self._verifier.name_or_path
         return StartupError(
             f"draft {quote(self.name)} is an EAGLE-3 head for another target than {quote(target)}: {reason}; "
             f"use it with {quote(made_for) if made_for else 'the model that it was trained on'}"

@@ -32,6 +32,8 @@ def load_head(head: HeadConfig, config: EngineConfig, target: Model, *, rounded:
     """On a CPU its weights are `rounded` as a draft model's are. On a GPU it has the target's type."""
     checkpoint = open_checkpoint(config.model, config.revision)
     tensors = HeadTensors(head, Weights(head.name, locate(head.name).path), checkpoint.weights())
+    if not tensors.is_proven:
+        head.check_class(config.model, checkpoint.config)
     layers = len(head.aux_layers(checkpoint.config))
     if target.device.type == "cpu":
         return build_on_cpu(head, tensors, layers, target, config.threads or usable_cores(), rounded=rounded)

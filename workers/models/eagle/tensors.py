@@ -23,7 +23,7 @@ class HeadTensors:
         self._head, self._own, self._target = head, own, target
         self._names = {re.sub(r"^midlayer\.", "layers.0.", key.removeprefix("model.")): key for key in own.shapes}
         self._table_shape = head.layer.vocab_size, head.target_hidden_size
-        self._check_embedding()
+        self.is_proven = self._check_embedding()  # to be for this target, or for a model derived from it
 
     def __contains__(self, key: str) -> bool:
         return key in self._names
@@ -61,17 +61,21 @@ class HeadTensors:
         own = self.read_weight(EMBEDDING, *theirs.shape)
         return all(torch.equal(_floats(own, rows), _floats(theirs, rows)) for rows in _chunks(len(own)))
 
-    def _check_embedding(self) -> None:
-        """A head that did not train its embedding has a copy of its target's, which tells apart models of one shape."""
+    def _check_embedding(self) -> bool:
+        """A head that did not train its embedding has a copy of its target's, which tells apart models of one shape.
+
+        False if there is no such copy.
+        """
         head, theirs = self._head, self._targets(EMBEDDING)
         if EMBEDDING not in self or theirs is None or head.options.embed_requires_grad:
-            return
+            return False
         own = self.read_weight(EMBEDDING, head.layer.vocab_size, head.layer.hidden_size)
         if own.shape != theirs.shape:
-            return
+            return False
         first_rows = (_floats(table, slice(COMPARED_ROWS)).flatten() for table in (own, theirs))
         if not (cosine := torch.cosine_similarity(next(first_rows), next(first_rows), 0).item()) >= LEAST_COSINE:
             raise head.mismatch(self._target.name, f"their embeddings are unrelated (cosine {cosine:.2f})")
+        return True
 
     def _targets(self, key: str) -> Weight | None:
         stored = next((name for name in (key, f"model.{key}") if name in self._target), None)

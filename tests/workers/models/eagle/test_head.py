@@ -1,12 +1,14 @@
 """A head's logits at each depth, for every form that published heads have, and the heads that are refused."""
 
 from functools import cache
+from pathlib import Path
 
 import pytest
 import torch
 from transformers import AutoConfig
 
 from tandem.workers.checkpoint.base import open_head
+from tandem.workers.checkpoint.weights import Weights
 from tandem.workers.config import EngineConfig
 from tandem.workers.errors import StartupError
 from tandem.workers.frontend.preprocessor import Preprocessor
@@ -155,6 +157,20 @@ def test_tensors_that_do_not_fit_are_refused(plain, tmp_path, key, change, reaso
     changed = {name: each for name, each in (weights | {key: change(weights.get(key))}).items() if each is not None}
     with pytest.raises(StartupError, match=reason):
         heads.load(target, heads.save(tmp_path, settings, {name: each.contiguous() for name, each in changed.items()}))
+
+
+def test_a_head_for_another_family_of_the_same_sizes_is_refused_unless_its_embedding_is_the_targets(plain, tmp_path):
+    target, settings, weights, expected = plain
+
+    def for_class(name, **more):
+        verifier = {"speculators_config": {"verifier": {"architectures": [name]}}}
+        return heads.save(tmp_path / name, settings | verifier, weights | more)
+
+    with pytest.raises(StartupError, match=r"another target .* made for a 'Qwen3ForCausalLM', and that is a 'LlamaFor"):
+        heads.load(target, for_class("Qwen3ForCausalLM"))
+    copy = Weights("target", Path(target)).read(f"model.{EMBEDDING}", zoo.VOCAB, zoo.SIZES["hidden_size"])
+    assert_close(logits(target, for_class("LlamaForCausalLM")), expected)
+    assert_close(logits(target, for_class("Misnamed", **{EMBEDDING: copy})), expected)
 
 
 def test_a_head_is_no_target(plain, tmp_path):
