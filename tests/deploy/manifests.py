@@ -10,7 +10,7 @@ import yaml
 
 from tests.deploy.tools import CHECKOUT, run, tool
 
-OVERLAYS = ["cpu", "gpu", "two-models"]
+OVERLAYS = ["cpu", "gpu", "two-models", "split"]
 COMPONENTS = ("tls", "shared-cache")
 
 

@@ -50,7 +50,7 @@ def allows(objects, pod, direction, peer, port):
     )
 
 
-def test_rays_autoscaler_sees_one_worker_in_each_pod_and_none_on_the_head(objects):
+def test_rays_autoscaler_sees_one_worker_or_stage_in_each_pod_and_none_on_the_head(objects):
     models = Settings(**settings(objects)).served().values()
     cluster = the(objects, "RayCluster")
     head, workers = _derive_autoscaling_config_from_ray_cr(cluster)["available_node_types"].values()
@@ -58,7 +58,8 @@ def test_rays_autoscaler_sees_one_worker_in_each_pod_and_none_on_the_head(object
     for wanted in models:
         assert workers["resources"]["CPU"] == wanted.threads
         assert workers["resources"].get("GPU", 0) == {"cpu": 0, "cuda": wanted.worker_gpus}[wanted.device]
-    least, most = [wanted.workers for wanted in models], [wanted.max_workers for wanted in models]
+    least = [wanted.workers * wanted.pipeline_parallel_size for wanted in models]
+    most = [wanted.max_workers * wanted.pipeline_parallel_size for wanted in models]
     replacement = max(most) if len(models) > 1 else 0
     assert (workers["min_workers"], workers["max_workers"]) == (sum(least), sum(most) + replacement)
 
@@ -102,6 +103,15 @@ def test_with_two_models_a_change_of_settings_restarts_nothing():
     assert [old["kind"] for old, new in zip(before, after, strict=True) if old != new] == ["ConfigMap"]
     mounts = pods(after)["gateway"]["spec"]["containers"][0]["volumeMounts"]
     assert not any("subPath" in mount for mount in mounts)  # the kubelet would never update such a file
+
+
+def test_the_evictions_that_a_budget_allows_leave_one_split_worker_whole():
+    objects = render("split")
+    wanted, pod = Settings(**settings(objects)), pods(objects)["worker"]
+    budgets = [budget["spec"] for budget in of_kind(objects, "PodDisruptionBudget")]
+    [kept] = (budget["minAvailable"] for budget in budgets if selects(budget["selector"], pod))
+    assert wanted.pipeline_parallel_size > 1
+    assert 0 < wanted.workers * wanted.pipeline_parallel_size - kept < wanted.workers
 
 
 def test_the_gateways_variables_are_settings_and_its_grace_period_outlasts_the_drain(objects):

@@ -10,7 +10,7 @@ from tandem.cluster.settings import Settings
 from tests.deploy.image import context
 from tests.deploy.tools import CHECKOUT, run, tool
 
-every_file = pytest.mark.parametrize("name", ["local", "aws", "two-models"])
+every_file = pytest.mark.parametrize("name", ["local", "aws", "two-models", "split"])
 
 
 def cluster_file(name):
@@ -60,10 +60,20 @@ def test_the_local_settings_ask_for_one_worker_on_each_host():
     assert settings("local").workers == 1 + len(cluster_file("local")["provider"]["worker_ips"])
 
 
-def test_two_models_differ_from_the_local_cluster_only_in_their_settings():
-    local, two = cluster_file("local"), cluster_file("two-models")
-    two["file_mounts"]["~/tandem/settings.yaml"] = local["file_mounts"]["~/tandem/settings.yaml"]
-    assert two == local
+@pytest.mark.parametrize("name", ["two-models", "split"])
+def test_the_file_differs_from_the_local_cluster_only_in_its_settings(name):
+    local, other = cluster_file("local"), cluster_file(name)
+    other["file_mounts"]["~/tandem/settings.yaml"] = local["file_mounts"]["~/tandem/settings.yaml"]
+    assert other == local
+
+
+def test_the_split_settings_ask_for_one_stage_on_each_host():
+    split, local = settings("split"), settings("local")
+    assert split.pipeline_parallel_size > 1
+    assert (split.workers * split.pipeline_parallel_size, split.threads) == (local.workers, local.threads)
+
+
+def test_two_models_leave_room_to_replace_either():
     models = settings("two-models").served()
     cores = settings("local").workers * settings("local").threads
     spare = cores - sum(model.threads * (model.workers or 1) for model in models.values())
