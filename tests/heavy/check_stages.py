@@ -1,11 +1,13 @@
-"""A model in three stages on test hosts of their own, through one deployment's life, in order."""
+"""A model in three stages: on one machine, and then on test hosts, through one deployment's life, in order."""
 
 import json
+import os
 
 import numpy as np
 import pytest
 
 import tandem
+from benchmarks.support.server import Server
 from tandem.testing.tiny_model import tiny_tokenizer
 from tests.deploy.caller import Caller
 from tests.deploy.ray_hosts import HEAD, KEY, RayHosts
@@ -70,6 +72,18 @@ def workers(caller):
 
 def groups(hosts):
     return json.loads(hosts.on_head("python", "-c", JOIN + LIVE_GROUPS))
+
+
+def test_one_machine_runs_more_workers_and_stages_than_it_has_cores(model, expected):
+    cores, options = sorted(os.sched_getaffinity(0))[:2], dict(REQUEST)
+    prompt, prefix = options.pop("prompt_token_ids"), ("taskset", "--cpu-list", ",".join(map(str, cores)))
+    flags = ("--model", model, "--draft", "ngram", "--workers", 2, "--pipeline-parallel-size", 2)
+    with Server(*flags, prefix=prefix) as server, tandem.Client(server.grpc, timeout=300) as client:
+        assert len({stage.pid for worker in server.ready_workers(2) for stage in worker.stages}) == 4
+        assert f"2 worker(s) with 4 thread(s) in all share {len(cores)} core(s)" in server.log()
+        for stream in [client.stream(prompt, **options, cache_salt=salt) for salt in "ab"]:
+            [choice] = stream.result().choices
+            assert [(entry.token_id, np.float32(entry.logprob)) for entry in choice.logprobs] == expected
 
 
 def test_each_stage_has_a_host_and_the_answer_is_the_unsplit_models(caller, expected):
