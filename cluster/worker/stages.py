@@ -35,6 +35,8 @@ class StageActor:
         try:
             result = getattr(self._stage, method)(*arguments)
         except (StartupError, MemoryError) as error:
+            if method == "pass_on":  # it has loaded
+                raise
             cause = error if isinstance(error, StartupError) else OUT_OF_MEMORY
             raise StartupError(f"a stage on {self._process.identity().host}: {cause}") from None
         if method == "load":
