@@ -154,7 +154,7 @@ class SpeculativeEngine:
         With `as_gpu`, models on CPU are sampled and verified as a GPU's are, in Triton's interpreter.
         """
         self.preprocessor, self.target = preprocessor, target
-        self.runner = target if isinstance(target, Runner) else LocalRunner(target)
+        self.runner: Runner = target if isinstance(target, Runner) else LocalRunner(target)
         if isinstance(draft, EagleHead):
             self.runner = StoringRunner(self.runner, draft)
         self._in_flight: list[Step] = []  # oldest first

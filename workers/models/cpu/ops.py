@@ -143,7 +143,8 @@ class CpuOps:
         return out
 
     def _place_normed(self, x: Rows, norm: RMSNorm, out: Rows, first: int, count: int) -> None:
-        arguments = _norm_arguments(norm, x.width) | {"source": x.buffer, "width": x.width, "out": out.buffer}
+        arguments = _norm_arguments(norm, x.width)
+        arguments.update(source=x.buffer, width=x.width, out=out.buffer)
         self._program.add(
             rowwise.place_normed, units=x.count, out_width=out.width, first=first, count=count, **arguments
         )
