@@ -2,12 +2,12 @@
 
 import asyncio
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 from tandem.cluster.fleet.change_log import Change, ChangeLog, Outcome
 from tandem.cluster.fleet.peers import Peers
 from tandem.cluster.fleet.plan import Plan, describe
-from tandem.cluster.model_settings import FleetSettings
+from tandem.cluster.model_settings import FleetSettings, Spec
 from tandem.workers.errors import StartupError, TandemError
 
 POLL_SECONDS = 0.25
@@ -51,7 +51,7 @@ class Applier:
             decided, current = await self._changes.catch_up()
             if current is None:
                 raise StartupError("the deployment has yet to start: try again once a gateway is ready")
-            if not (wanted.names_a_model or change.specs.keys() == current.specs.keys()):
+            if not (wanted.names_a_model or _sources(change.specs) == _sources(current.specs)):
                 raise ChangeFailed("the file names no model, and the default one would replace all that are served")
             self._number = decided + 1
             if (await self._changes.ask(self._number, change)).id == self._id:
@@ -72,3 +72,7 @@ class Applier:
         if line and line not in self._told:
             self._told[line] = None
             self._tell(line)
+
+
+def _sources(specs: Mapping[str, Spec]) -> dict[str, str]:
+    return {name: spec["model"] for name, spec in specs.items()}

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from enum import Enum, auto
 from typing import NoReturn
 
-from tandem.cluster.deployment_config import DeploymentConfig
+from tandem.cluster.deployment_config import DeploymentConfig, Placement
 from tandem.cluster.fleet.model_files import ModelFiles
 from tandem.cluster.fleet.plan import Generation, naming
 from tandem.cluster.gateway.gateway import Gateway
@@ -25,6 +25,7 @@ log = logging.getLogger(__name__)
 
 POLL_SECONDS = 0.2
 PROGRESS_SECONDS = 10.0
+RETRY_SECONDS = 30.0  # between tries to load the files of a model that the deployment serves already
 ROOM_SECONDS = 30.0  # for Ray to find room for a change's next worker, before the change does without it
 
 
@@ -54,6 +55,7 @@ class RunningGeneration:
         self.generation, self.occasion = generation, occasion
         self.link = RouterLink(deployment, generation.config, label)
         self.model: ServedModel | None = None
+        self.load_error: StartupError | None = None  # while it tries again
         self.is_ready = False
         self.detail = "loading its tokenizer"
         self._gateway, self._files, self._label, self._on_step = gateway, files, label, on_step
@@ -78,15 +80,31 @@ class RunningGeneration:
             await race(self.link.run(), self._come_up())
 
     async def _come_up(self) -> NoReturn:
-        self.model = model = await self._load()
+        self.model = model = await self._keep_loading()
         self._gateway.incoming.append(model)
         self._on_step()
         await self._await_workers(model)
+        await self._agree_on_weights(self.link.weights)
         model.preprocessor.max_context = await in_thread(self._records.context) or model.preprocessor.max_context
         self.is_ready = True
         self._on_step()
         while True:
             await asyncio.Future()
+
+    async def _keep_loading(self) -> ServedModel:
+        """A gateway that joins a deployment serves its other models meanwhile, and takes part in a change."""
+        while True:
+            try:
+                model, self.load_error = await self._load(), None
+                return model
+            except StartupError as error:
+                if self.occasion != Occasion.JOIN or not self._label:
+                    raise
+                if str(error) != str(self.load_error):
+                    log.error("%s is not served by this gateway until it loads: %s", self._label, error)
+                self.load_error = error
+            self._on_step()
+            await asyncio.sleep(RETRY_SECONDS)
 
     async def _load(self) -> ServedModel:
         config = self.generation.config
@@ -94,11 +112,16 @@ class RunningGeneration:
         preprocessor, capabilities = await in_thread(self._files.load, config.engine, engine_config)
         processors = preprocessor.registry.fingerprints()
         await in_thread(self._records.require_same, "processors", processors)
-        if weights := await in_thread(self._files.fingerprint, engine_config.model):
-            await in_thread(self._records.require_same, "weights", {"fingerprint": weights})
+        weights = await self._agree_on_weights(await in_thread(self._files.fingerprint, engine_config.model))
         self.link.expect(processors, weights)
         settings = ModelSettings.of_spec(self.generation.spec)
         return ServedModel(self.generation.name, settings, preprocessor, capabilities, self.link, self._gateway.shared)
+
+    async def _agree_on_weights(self, own: str) -> str:
+        """Their fingerprint is recorded, so that no later router takes other files at the same path for this model."""
+        if own:
+            await in_thread(self._records.require_same, "weights", {"fingerprint": own})
+        return own or (await in_thread(self._records.read, "weights") or {}).get("fingerprint", "")
 
     async def _await_workers(self, model: ServedModel) -> None:
         began = last_shown = last_loading = time.monotonic()
@@ -109,10 +132,19 @@ class RunningGeneration:
             if has_started(overview, self.link.config, self.occasion, now - last_loading) and self.link.serving:
                 return
             self.detail = waiting_for(overview.workers)
+            if self.occasion == Occasion.CHANGE and now - last_loading > ROOM_SECONDS:
+                self.detail += _needs(self.link.config.placement)
             if now - last_shown >= PROGRESS_SECONDS:
                 last_shown = now
                 log.info("starting %s, %.0f s so far: %s", self.generation.name, now - began, self.detail)
             await asyncio.sleep(POLL_SECONDS)
+
+
+def _needs(placement: Placement) -> str:
+    return (
+        f" (a new worker needs {placement.cpus * placement.stages:g} CPU(s) and {placement.gpus * placement.stages:g} "
+        "GPU(s) beside the running ones: add a node, or remove or shrink a model first)"
+    )
 
 
 def has_started(overview: Overview, config: DeploymentConfig, occasion: Occasion, stalled_seconds: float) -> bool:

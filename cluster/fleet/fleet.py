@@ -27,6 +27,7 @@ from tandem.cluster.fleet.model_files import ModelFiles
 from tandem.cluster.fleet.peers import Peers
 from tandem.cluster.fleet.plan import Generation, Plan, describe, origin_of
 from tandem.cluster.gateway.gateway import Gateway
+from tandem.cluster.gateway.served_model import ServedModel
 from tandem.cluster.gateway.status import overview_of
 from tandem.cluster.messages import State
 from tandem.cluster.model_settings import CHANGE_TIMEOUT, FleetSettings
@@ -118,7 +119,7 @@ class Fleet:
         self._plan_changed.set()
 
     async def _serve(self) -> None:
-        """Give new requests to the current plan, once the tokenizers of all its models have loaded."""
+        """Give new requests to the current plan, once the tokenizer of each of its models has loaded or failed to."""
         plan, before = self._plan, self._served
         if plan.number == before.number:
             return
@@ -128,15 +129,21 @@ class Fleet:
             member.link.reconfigure(generation.config)
             if member.occasion == Occasion.CHANGE:
                 member.occasion = Occasion.JOIN
-        await self._until(lambda: self._check_served() or all(member.model for member in members))
-        self._gateway.serve([member.model for member in members if member.model])
+        await self._until(lambda: self._check_served() or all(each.model or each.load_error for each in members))
+        if not any(member.model for member in members):
+            raise StartupError("; ".join(f"{each.generation.name}: {each.load_error}" for each in members))
         self._served = plan
+        self._route()
         self._tell(serving=plan.number)
         self._plan_changed.set()
         self._step()
         if before.generations:
             log.info("change %d is applied: %s", plan.number, "; ".join(describe(before, plan)) or "nothing differs")
         warn_of_shared_cores(plan)
+
+    def _route(self) -> None:
+        members = [self._running[generation_id] for generation_id in self._served.ids]
+        self._gateway.serve([each.model for each in members if each.model], list(self._served.by_name))
 
     async def _take_part(self, number: int, change: Change) -> None:
         error = ""
@@ -164,6 +171,8 @@ class Fleet:
                 each.check()
             details = [f"{each.generation.name}: {each.detail}" for each in fresh if not each.is_ready]
             if not details:
+                for each in fresh:
+                    _check_context(self._gateway.models.get(each.generation.name), each.model)
                 self._tell(prepared=number)
                 if not (late := [peer for peer in await self._peers.alive() if peer.prepared < number]):
                     return
@@ -248,12 +257,24 @@ class Fleet:
         return False
 
     def _all_ready(self, plan: Plan) -> bool:
-        return all(self._running[generation_id].is_ready for generation_id in plan.ids)
+        return all(self._running[each].is_ready or self._running[each].load_error for each in plan.ids)
 
     def _step(self) -> None:
+        if len(self._gateway.models) < len(self._served.generations):  # one may have loaded at last
+            self._route()
         self._stepped.set()
         self._stepped = asyncio.Event()
 
     async def _until(self, condition: Callable[[], bool]) -> None:
         while not condition():
             await self._stepped.wait()
+
+
+def _check_context(old: ServedModel | None, new: ServedModel | None) -> None:
+    """An unset context is fitted to the free memory, of which the workers that are being replaced still hold some."""
+    if old and new and new.settings.model == old.settings.model and new.settings.max_context is None:
+        before, after = old.preprocessor.max_context, new.preprocessor.max_context
+        if after < before:
+            raise StartupError(
+                f"{new.name}: its context would fall from {before} to {after} tokens: set max_context to accept that"
+            )

@@ -16,7 +16,7 @@ from tandem.cluster.gateway.stream import Stream
 from tandem.cluster.settings import Settings
 from tandem.cluster.tasks import in_thread
 from tandem.protos import inference_pb2 as pb
-from tandem.workers.errors import Overloaded, RequestError, Unauthenticated, Unavailable, UnknownModel
+from tandem.workers.errors import Overloaded, RequestError, Unauthenticated, Unavailable, UnknownModel, quote
 from tandem.workers.request import Request
 
 log = logging.getLogger(__name__)
@@ -27,7 +27,8 @@ class Gateway:
 
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
-        self.models: dict[str, ServedModel] = {}  # by name; the first is the default
+        self.models: dict[str, ServedModel] = {}  # by name
+        self._names: list[str] = []  # also of the models that this gateway cannot load; the first is the default
         self.incoming: list[ServedModel] = []  # those of a change under way, which no request can name yet
         self.retiring: list[ServedModel] = []  # those that were replaced or removed, until their last request ends
         self.changed = asyncio.Event()  # set when `ready`, `can_answer` or `models` may have changed
@@ -44,11 +45,12 @@ class Gateway:
         self._refusing = False
         self._parsing = 0  # requests whose model is not known yet
 
-    def serve(self, models: Sequence[ServedModel]) -> None:
+    def serve(self, models: Sequence[ServedModel], names: Sequence[str] = ()) -> None:
         """Give all later requests to these models. The others go on with the requests that they have."""
         self.retiring += [model for model in self.models.values() if model not in models]
         self.incoming = [model for model in self.incoming if model not in models]
         self.models = {model.name: model for model in models}
+        self._names = list(names or self.models)
         for model in models:
             model.link.on_change = self.changed.set
         self.changed.set()
@@ -68,10 +70,12 @@ class Gateway:
 
     def model(self, name: str | None = None) -> ServedModel:
         """The default one, if there is no name. Enter its `arrival` before the next `await`, or it may be gone."""
-        models = self.served()
-        if name and name not in self.models:
-            raise UnknownModel.among(self.models, name)
-        return self.models[name] if name else models[0]
+        self.served()
+        if (name := name or self._names[0]) in self.models:
+            return self.models[name]
+        if name in self._names:
+            raise Unavailable(f"this gateway cannot load the files of model {quote(name)}: see its log")
+        raise UnknownModel.among(self._names, name)
 
     def served(self) -> list[ServedModel]:
         if not self.models:

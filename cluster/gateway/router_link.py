@@ -49,7 +49,7 @@ class RouterLink:
         self.routers_lost = 0
         self.weights = ""  # `fingerprint` of the model; a gateway without its files learns it from the router
         self._deployment = deployment
-        self._expected: asyncio.Future[tuple[dict[str, str], str]] = asyncio.get_running_loop().create_future()
+        self._expected: asyncio.Future[dict[str, str]] = asyncio.get_running_loop().create_future()
         self._election = RouterElection(config)
         self._has_served = asyncio.Event()
         self._router: Any = None
@@ -68,7 +68,7 @@ class RouterLink:
     def expect(self, registry: dict[str, str], weights: str) -> None:
         """Name the processors and the weights that workers must have. No worker is ready before this."""
         self.weights = weights or self.weights
-        self._expected.set_result((registry, weights))
+        self._expected.set_result(registry)
 
     def reconfigure(self, config: DeploymentConfig) -> None:
         """Take a config of the same generation, and pass it on to the router."""
@@ -174,7 +174,7 @@ class RouterLink:
             await asyncio.sleep(STANDBY_RECHECK)
 
     async def _watch_head(self) -> None:
-        """Ray takes a minute to notice a lost head. A private Ray is not polled, to detach its CPU to the engine."""
+        """Ray takes a minute to notice a lost head. A private Ray is not polled, to leave its CPU to the engine."""
         while not self.config.placement.is_private:
             await asyncio.sleep(HEAD_TIMEOUT / 3)
             await self._check_deployment()
@@ -185,7 +185,7 @@ class RouterLink:
             raise Stopped(f"deployment {self._deployment.name!r} was stopped")
 
     async def _send_commands(self) -> NoReturn:
-        await self._router.expect.remote(*await asyncio.shield(self._expected))
+        await self._router.expect.remote(await asyncio.shield(self._expected), self.weights)
         await self._outbox.run(self._send)
 
     async def _send(self, number: int, commands: Commands) -> None:
@@ -208,7 +208,7 @@ class RouterLink:
             self._heartbeat.reset()
             for level, text in result.logs:
                 log.log(level, "%s%s", self._label, text)
-            self.weights = result.weights or self.weights
+            self.weights = self.weights or result.weights
             self._set_serving(result.serving)
             # Grouped, so that when this gateway falls behind, a stream's output batches become one message.
             by_attempt: dict[str, list[OutputBatch | Returned]] = {}

@@ -12,7 +12,7 @@ from tandem.workers.errors import StartupError
 def place(settings: Settings, nodes: list[Mapping[str, float]], others: Sequence[Settings] = ()) -> Placement:
     """`nodes` holds the resources of each machine. A private Ray has one, and it will never grow.
 
-    `others` are the deployment's other models, whose workers get the same share of the cores.
+    `others` are the deployment's other models, whose workers get their `threads`, or the same share of the cores.
     """
     private = settings.address is None
     gpus = [int(node.get("GPU", 0)) for node in nodes]
@@ -27,8 +27,9 @@ def place(settings: Settings, nodes: list[Mapping[str, float]], others: Sequence
             f"{maximum} worker(s) {f'of {stages} stages ' if stages > 1 else ''}with {settings.worker_gpus:g} GPU each "
             f"do not fit this machine's {sum(gpus)} GPU(s): use fewer workers, a smaller worker_gpus, or device 'cpu'"
         )
-    sharing = maximum * stages + sum((o.max_workers or o.workers or 1) * o.pipeline_parallel_size for o in others)
-    threads = settings.threads or (1 if on_gpu and not private else _cores_per_worker(nodes, sharing))
+    theirs = [o.threads for o in others for _ in range((o.max_workers or o.workers or 1) * o.pipeline_parallel_size)]
+    sharing = maximum * stages + len(theirs)
+    threads = settings.threads or (1 if on_gpu and not private else _cores_per_worker(nodes, maximum * stages, theirs))
     share: float | None = settings.memory_share
     if "memory_share" not in settings.model_fields_set:
         share = settings.worker_gpus if on_gpu else 1 / sharing if private else None
@@ -44,10 +45,16 @@ def place(settings: Settings, nodes: list[Mapping[str, float]], others: Sequence
     )
 
 
-def _cores_per_worker(nodes: list[Mapping[str, float]], workers: int) -> int:
-    """The most cores that each of that many workers can have, with none of them split over two machines."""
-    cores = [int(node.get("CPU", 0)) for node in nodes]
-    sizes = range(max(cores, default=0), 0, -1)
+def _cores_per_worker(nodes: list[Mapping[str, float]], workers: int, others: Sequence[int | None]) -> int:
+    """The most cores that each of that many workers can have, with none of them split over two machines.
+
+    `others` has the threads of each other worker, or None for one that gets the same share.
+    """
+    cores = [int(node.get("CPU", 0)) for node in nodes] or [0]
+    for threads in sorted(filter(None, others), reverse=True):
+        cores[cores.index(max(cores))] = max(0, max(cores) - threads)
+    workers += others.count(None)
+    sizes = range(max(cores), 0, -1)
     return next((size for size in sizes if sum(count // size for count in cores) >= workers), 1)
 
 

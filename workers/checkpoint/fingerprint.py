@@ -8,7 +8,8 @@ from tandem.workers.checkpoint.gguf.parts import parts_of
 from tandem.workers.checkpoint.hub import WEIGHT_FILES, is_local, locate
 from tandem.workers.errors import StartupError
 
-FOLDER_FILES = ("config.json", "generation_config.json", "tokenizer.json", *WEIGHT_FILES)
+TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja")
+FOLDER_FILES = ("config.json", "generation_config.json", *TOKENIZER_FILES, *WEIGHT_FILES)
 # Reading all of a large file would double the time to start, so one of over 32 MB is sampled at even steps.
 SAMPLES, SAMPLE_BYTES = 2**11, 2**14
 

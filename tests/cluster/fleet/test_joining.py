@@ -86,6 +86,12 @@ def test_a_change_that_cannot_be_meant_or_carried_out_fails_and_does_not_wait(wa
         asyncio.run(Applier(changes, print).apply(FleetSettings(**wanted), 60))
 
 
+def test_a_file_that_has_lost_its_model_does_not_put_the_default_one_under_the_same_name():
+    changes = ChangeLog(gateway(model="hub/a", served_model_name="chat"))
+    with pytest.raises(ChangeFailed, match="the file names no model"):
+        asyncio.run(Applier(changes, print).apply(FleetSettings(served_model_name="chat"), 60))
+
+
 def test_a_change_can_be_withdrawn_until_it_is_decided_and_only_by_the_one_who_asked():
     async def scenario(changes):
         await changes.announce("busy", Presence("here", timeout=60))

@@ -41,3 +41,9 @@ def test_a_worker_gets_a_gpu_where_there_are_gpus_and_else_a_share_of_the_cores(
 def test_a_private_ray_refuses_workers_that_would_wait_for_a_gpu_for_ever(settings, node):
     with pytest.raises(StartupError, match="do not fit this machine's"):
         place(Settings(**settings), [node])
+
+
+def test_unset_threads_share_the_cores_that_other_models_leave():
+    others = [Settings(threads=3, workers=2), Settings()]
+    assert place(Settings(), [{"CPU": 10}], others).threads == 2
+    assert place(Settings(), [{"CPU": 4}], others).threads == 1

@@ -165,10 +165,12 @@ def test_a_fingerprint_follows_the_weights_and_not_their_place(tiny_model, tiny_
     copy = shutil.copytree(tiny_model, tmp_path / "copy")
     (copy / "README.md").write_text("notes")
     assert fingerprint(str(copy)) == fingerprint(tiny_model)
+    (copy / "chat_template.jinja").write_text("{{ messages }}")
+    assert (with_template := fingerprint(str(copy))) != fingerprint(tiny_model)
     content = bytearray((copy / "model.safetensors").read_bytes())
     content[-777] ^= 1
     (copy / "model.safetensors").write_bytes(content)
-    assert len({fingerprint(str(each)) for each in (copy, tiny_model, tiny_draft, tiny_gguf)} - {""}) == 4
+    assert len({fingerprint(str(each)) for each in (copy, tiny_model, tiny_draft, tiny_gguf)} - {"", with_template}) == 4
     (copy / "model.safetensors").unlink()
     assert fingerprint(str(copy)) == fingerprint(REPOSITORY) == ""
 
