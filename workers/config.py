@@ -53,7 +53,9 @@ class EngineConfig(BaseModel):
     kv_cache_dtype: Literal["float32", "float16"] | None = worker_flag(
         None, "On a CPU. Default: float16 for GGUF, int4 and quantized checkpoints.", metavar="float32|float16"
     )
-    deterministic: bool = worker_flag(False, "Equal bits on a GPU whatever the batch, as a CPU always has. Slower.")
+    deterministic: bool = worker_flag(
+        False, "Equal bits on a GPU in any batch, as on a CPU. Slower.", "--deterministic/--no-deterministic"
+    )
     step_tokens: int | None = worker_flag(None, "Most prompt tokens in one step. Default: 256; 1024 on a GPU.", ge=1)
     max_sequences: int = worker_flag(256, "Most choices that each runs at once.", ge=1)
 

@@ -44,6 +44,10 @@ def test_every_setting_has_a_flag():
     assert inspect.signature(setting_flags).parameters.keys() == Settings.model_fields.keys() - {"models"}
 
 
+def test_a_flag_that_is_not_given_leaves_the_file_and_the_variable_their_say():
+    assert {each.default for each in inspect.signature(setting_flags).parameters.values()} == {None}
+
+
 @pytest.mark.parametrize("plugins", [["a"], ["=m:C"], ["a=m:C", "a=m:D"]])
 def test_a_plugin_flag_needs_a_name_of_its_own_and_a_class(plugins):
     assert setting_flags(plugins=["a=m:C"]) == {"plugins": {"a": "m:C"}}
