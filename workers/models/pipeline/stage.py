@@ -14,6 +14,7 @@ from tandem.workers.models.base import BLOCK_SIZE, Batch, ModelOutput, Part
 from tandem.workers.models.cuda.memory import needing_memory, spare_bytes
 from tandem.workers.models.load import load_model
 from tandem.workers.models.machine import free_ram
+from tandem.workers.transfer import upload
 
 
 class HiddenStates(NamedTuple):
@@ -51,7 +52,7 @@ class Stage:
         config = self._config
         self.target = target = load_model(config.model, config, part=part)
         on_gpu = target.device.type == "cuda"
-        self.device_name = f"cuda ({torch.cuda.get_device_name(target.device)})" if on_gpu else "cpu"
+        self.device_name = f"cuda ({torch.cuda.get_device_properties(target.device).name})" if on_gpu else "cpu"
         return Loaded(target.block_bytes, describe_arithmetic(config, target))
 
     def load_copy(self) -> None:
@@ -80,7 +81,7 @@ class Stage:
         if hidden.shape[1] == 1:
             return output
         own = [] if output.hidden_states is None else [output.hidden_states]
-        return ModelOutput(output.logits, torch.cat([hidden[:, :-1].to(model.device), *own], 1))
+        return ModelOutput(output.logits, torch.cat([upload(hidden[:, :-1].contiguous(), model.device), *own], 1))
 
     def pass_on(self, batch: Batch, given: HiddenStates | None, self_draft: bool) -> HiddenStates:
         """`run`, in a stage before the last."""

@@ -5,7 +5,7 @@ import torch
 
 pytest.importorskip("triton", reason="Triton has no build for this platform, or is not installed")
 
-from transformers import Gemma2Config, Gemma2ForCausalLM
+from transformers import Gemma2ForCausalLM, Qwen2MoeForCausalLM
 
 from benchmarks.support.fake_gpu import GPU, FakeGpu
 from tandem.workers.errors import StartupError
@@ -19,6 +19,8 @@ from tandem.workers.models.transformers_model import TransformersModel
 from tests.workers.harness import drive, make_engine, submit
 from tests.workers.models import zoo
 from tests.workers.models.cuda.models import SHAPE, VOCAB, load
+from tests.workers.models.eagle.heads import write_head
+from tests.workers.models.pipeline.test_split_model import start
 
 pytestmark = pytest.mark.usefixtures("quiet_interpreter")
 
@@ -58,18 +60,37 @@ def test_an_architecture_is_captured_and_never_waits_for_the_device(folder_of, m
     assert (gpu.captures, gpu.replays, gpu.downloads, gpu.blocking_uploads) == (1, 1, [], 0)
 
 
-def test_a_model_in_its_own_class_runs_on_the_device(gpu, monkeypatch):
+@pytest.mark.parametrize("stages", [1, 2])
+def test_a_draft_head_and_rounded_weights_add_no_wait_and_a_stage_adds_two(gpu, tiny_model, tmp_path, stages):
+    engine = start(tiny_model, stages, device="cuda", quantize="int4", draft=write_head(tmp_path, tiny_model))
+    engine.drafter.proposers = engine.drafter.proposers[-1:]
+    job, result = submit(engine, {"prompt": "red fox", "draft_tokens": 3, **SAMPLED})
+    drive(engine, {job.id: result}, 2)
+    drafted, gpu.waits, gpu.blocking_uploads = result.drafted, 0, 0
+    drive(engine, {job.id: result}, 1)
+    assert (result.error, result.drafted - drafted, gpu.blocking_uploads) == (None, 3, 0)
+    assert gpu.waits <= 2 * stages  # the draft tokens go to the earlier stage, and its hidden states come back
+
+
+EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 8, "shared_expert_intermediate_size": 8}
+
+
+@pytest.mark.parametrize(
+    ("kind", "sizes", "launches"), [(Gemma2ForCausalLM, {}, 2), (Qwen2MoeForCausalLM, EXPERTS, 2 + 4)]
+)
+def test_a_model_in_its_own_class_runs_on_the_device_with_no_wait(gpu, monkeypatch, kind, sizes, launches):
     monkeypatch.setattr(torch.nn.Module, "to", lambda module, device: module)  # it cannot move fake tensors
     with torch.device("meta"):
-        module = Gemma2ForCausalLM(Gemma2Config(**SHAPE, attn_implementation="eager"))
+        module = kind(kind.config_class(**SHAPE | sizes, attn_implementation="eager"))
     for part in module.modules():
         for tensors in (part._parameters, part._buffers):
             tensors |= {name: torch.empty(each.shape, device=GPU) for name, each in tensors.items() if each is not None}
     model = TransformersModel("tiny", module, CudaBackend(module, CudaLoader(None, GPU, torch.bfloat16)), 64)
     model.allocate(2)
-    gpu.launches = 0
+    gpu.launches = gpu.waits = 0
     logits = model.forward(Batch.pack([Span([1, 2, 3], 0, [0], 2), Span([4], 7, [1], 1)]))
-    assert (logits.device, logits.dtype, logits.shape, gpu.launches) == (GPU, torch.float32, (3, VOCAB), 2 * 2)
+    assert (logits.device, logits.dtype, logits.shape) == (GPU, torch.float32, (3, VOCAB))
+    assert (gpu.launches, gpu.waits) == (2 * launches, 0)
 
 
 def test_the_pool_gets_what_the_largest_step_leaves_of_the_workers_share(gpu, tiny_model, monkeypatch):

@@ -6,10 +6,12 @@ from safetensors.torch import load_file, save_file
 
 pytest.importorskip("triton", reason="Triton has no build for this platform, or is not installed")
 
+from tandem.workers.config import EngineConfig
 from tandem.workers.errors import StartupError
 from tandem.workers.models.base import Batch, Part, Span, StatePlan
 from tandem.workers.models.cuda import graphs
 from tandem.workers.models.cuda.model import CudaModel
+from tandem.workers.models.pipeline.stage import Stage
 from tests.workers.models import zoo
 from tests.workers.models.cuda.models import VOCAB, load, save_random
 
@@ -75,19 +77,18 @@ def test_tokens_that_are_still_on_the_device_are_read_from_there(kind, tmp_path)
     assert torch.equal(model.forward(batch), expected)
 
 
-def test_two_parts_give_the_bits_of_the_whole_and_the_hidden_states_of_transformers(tmp_path):
+def test_two_stages_give_the_bits_of_the_whole_and_the_hidden_states_of_transformers(tmp_path):
     module, batch = save_random(tmp_path, "granite", **zoo.MULTIPLIERS), Batch.pack([Span(B, 0, [0], 2)])
-    parts = Part(aux_layers=(1,)), Part(range(1)), Part(range(1, 2))
-    whole, first, second = (load(tmp_path, torch.float16, part=part) for part in parts)
-    for model in (whole, first, second):
-        model.allocate(1)
-    output, passed = whole.run(batch), first.run(batch)
-    assert passed.logits.shape == (0, VOCAB)
-    assert zoo.same_bits(second.run(batch, passed.hidden_states[:, 0]).logits, output.logits)
-    expected = module(torch.tensor([B]), output_hidden_states=True).hidden_states[1][0]
-    torch.testing.assert_close(output.hidden_states[:, 0].float(), expected, atol=0.01, rtol=0)
+    whole, first, second = stages = [Stage(EngineConfig()) for _ in range(3)]
+    for stage, layers in zip(stages, (None, range(1), range(1, 2)), strict=True):
+        stage.target = load(tmp_path, torch.float16, part=Part(layers, aux_layers=(0, 1)))
+        stage.allocate(1)
+    output, split = whole.run(batch, None, False), second.run(batch, first.pass_on(batch, None, False), False)
+    assert zoo.same_bits(split.logits, output.logits) and torch.equal(split.hidden_states, output.hidden_states)
+    expected = torch.cat(module(torch.tensor([B]), output_hidden_states=True).hidden_states[:2]).transpose(0, 1)
+    torch.testing.assert_close(output.hidden_states.float(), expected, atol=0.01, rtol=0)
     with pytest.raises(ValueError, match=r"needs hidden states of shape \(3, 48\)"):
-        second.run(batch)
+        second.run(batch, None, False)
 
 
 def test_padding_and_what_earlier_batches_left_in_the_static_array_change_nothing(tmp_path, monkeypatch):
