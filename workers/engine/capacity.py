@@ -161,6 +161,9 @@ class Backoff:
     proves too early, the next wait is twice as long.
     """
 
+    _wait: int  # good steps before the first doubling
+    _has_grown: bool  # since memory last ran out
+
     def __init__(self, scheduler: Scheduler[Sequence], target: Model) -> None:
         self._scheduler, self._target = scheduler, target
         self._limits = scheduler.step_tokens, scheduler.max_sequences

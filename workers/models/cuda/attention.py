@@ -17,6 +17,7 @@ from tandem.workers.models.ops import AttentionLayer
 
 LARGEST_HEAD = 512
 FEWEST_LANES = 16  # a lane is one query head of one row, and tl.dot takes no fewer
+WIDE_STEP = 32  # most keys at once with more lanes and heads of over 64: more would not fit in registers
 
 _BLOCK, _FIELDS, _PARTS = tl.constexpr(BLOCK_SIZE), tl.constexpr(ITEM_FIELDS), tl.constexpr(MOST_PARTS)
 _MIN_SCORE = tl.constexpr(-1e30)  # finite, so that no step subtracts one infinity from another
@@ -38,11 +39,12 @@ def attend(
     rows, group = len(queries), layer.heads // layer.kv_heads
     width = max(16, triton.next_power_of_2(layer.head_size))  # tl.dot sums over at least 16
     # Wider heads take smaller blocks, to stay within the 99 KB of shared memory of the smaller GPUs.
-    step = min(64, 8192 // width)
+    block = min(64, 8192 // width)
     sums = queries.new_empty((partition.most_partials(rows), layer.heads, layer.head_size), dtype=torch.float32)
     scales = queries.new_empty((len(sums), layer.heads, 2), dtype=torch.float32)
     out = queries.new_empty((rows, layer.heads * layer.head_size))
-    for launch in _launches(rows, len(layout.items) // ITEM_FIELDS, group, step, partition):
+    for launch in _launches(rows, len(layout.items) // ITEM_FIELDS, group, block, partition):
+        step = min(block, WIDE_STEP) if launch.lanes > FEWEST_LANES and width > 64 else block
         _attend_part[launch.items, layer.kv_heads, triton.cdiv(launch.rows[-1] * group, launch.lanes)](
             queries,
             keys,

@@ -9,8 +9,8 @@ from torch import Tensor
 from tandem.workers.models.cuda import rowwise
 from tandem.workers.models.cuda.kv_cache import KVCache
 from tandem.workers.models.cuda.layout import Layout
-from tandem.workers.models.cuda.moe import Experts
 from tandem.workers.models.cuda.weights.linear import Linear
+from tandem.workers.models.cuda.weights.moe import Experts
 from tandem.workers.models.ops import RMSNorm
 
 

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from transformers.pytorch_utils import Conv1D
 
-from tandem.workers.models.cuda import moe
+from tandem.workers.models.cuda.weights import moe
 from tandem.workers.models.cuda.weights.linear import DenseLinear, Linear, PackedLinear
 from tandem.workers.models.cuda.weights.loader import CudaLoader
 from tandem.workers.models.transformers_loader import PACKED_LAYERS, stored_matrices, widen

@@ -15,6 +15,7 @@ import sys
 import tempfile
 from functools import partial
 from types import SimpleNamespace
+from unittest import mock
 
 import torch
 import triton
@@ -25,19 +26,27 @@ from tandem.workers.checkpoint.gguf.blocks import BLOCK_TYPES
 from tandem.workers.checkpoint.quantized import BlockQuantized, Blocks, Float8
 from tandem.workers.models.architectures import architecture_of
 from tandem.workers.models.base import Batch, Span
-from tandem.workers.models.cuda import moe, rowwise
+from tandem.workers.models.cuda import rowwise
 from tandem.workers.models.cuda.kv_cache import KVCache
 from tandem.workers.models.cuda.model import CudaModel
+from tandem.workers.models.cuda.weights import moe
 from tandem.workers.models.cuda.weights.kernels import TILES
 from tandem.workers.models.cuda.weights.loader import CudaLoader
 from tandem.workers.models.ops import AttentionLayer
+from tandem.workers.processors.device.counts import TokenCounts
+from tandem.workers.processors.device.histories import Histories, Sources
+from tandem.workers.processors.device.penalty_kernel import KINDS, penalize
+from tandem.workers.processors.history import History, View
 from tandem.workers.sampling import cuda_kernels
+from tandem.workers.sampling.sampler import Sampler
 from tandem.workers.scheduling.block_pool import blocks_for
+from tandem.workers.transfer import Download
 from tests.workers.models.schemes import SCHEMES
 
 META = torch.device("meta")
 FORMATS = {name: SCHEMES[name] for name in ("zero points", "8 bits, zero points")} | {"FP8": None}
 FORMATS |= {kind.name: block.scheme for kind, block in BLOCK_TYPES.items() if kind.name != "IQ4_NL"}  # it is a Q8_0
+SMALL = {"vocab_size": 4000, "num_hidden_layers": 2, "pad_token_id": 0, "bos_token_id": 0, "eos_token_id": 0}
 LLAMA_8B = {"hidden_size": 4096, "intermediate_size": 14336, "num_attention_heads": 32, "num_key_value_heads": 8}
 
 
@@ -60,7 +69,7 @@ def batch_of(*pieces):
 
 
 def model(kind, dtype=torch.bfloat16, quantize=None, deterministic=False, **sizes):
-    config = AutoConfig.for_model(kind, **{"vocab_size": 4000, "num_hidden_layers": 2, "pad_token_id": 0, **sizes})
+    config = AutoConfig.for_model(kind, **SMALL | sizes)
     loader = CudaLoader(NoWeights(), META, dtype, quantize=quantize, deterministic=deterministic)
     built = CudaModel(architecture_of(config)(config, loader, 4096), 4096, META, dtype, deterministic=deterministic)
     built.allocate(256)
@@ -119,31 +128,33 @@ def gelu():
     yield
 
 
-def sample(rows, vocab):
-    logits = torch.empty(rows, vocab, device=META)
-    cuda_kernels.truncate(logits, [2] * rows, [0.5] * rows, [-1.0] * rows)
-    cuda_kernels.draw(logits, [2**64 - 1] * rows)
-
-
 def sampler():
-    sample(1, 4)
+    with mock.patch.object(Download, "read", lambda self: torch.zeros_like(self._copy, device="cpu").numpy()):
+        Sampler(META).keep_counts(1, 4)
     yield
     for rows, vocab in ((1, 128256), (16, 50257), (5, 4096)):
-        sample(rows, vocab)
+        logits, q = (empty(rows + 1, vocab, dtype=torch.float32)[1:] for _ in range(2))
+        views = [View(History((0,), [0]), 1, [1] * rows)]
+        histories = Histories(Sources(views, counts=TokenCounts(1, vocab, META)), [0] * rows, range(rows))
+        for kind in KINDS:
+            penalize(kind, logits, range(rows), histories, [1.5] * rows)
+        cuda_kernels.truncate(logits, [2] * rows, [0.5] * rows, [-1.0] * rows)
+        cuda_kernels.reject(logits, range(rows), [0] * rows, q, range(rows), [0.5] * rows)
+        cuda_kernels.launch_score(logits, cuda_kernels.draw(logits, [2**64 - 1] * rows))
 
 
 ODD = {"hidden_size": 896, "intermediate_size": 4864, "num_attention_heads": 14, "num_key_value_heads": 2}
 ODD |= {"head_dim": 80, "use_sliding_window": True, "sliding_window": 1024, "max_window_layers": 0}
 CAPPED = {"window": 512, "soft_cap": 50.0, "sinks": empty(64, dtype=torch.float32)}
 CASES = {
-    "llama": partial(model, "llama", **LLAMA_8B),
+    "qwen3_moe": partial(model, "qwen3_moe", head_dim=128, num_hidden_layers=1),
     "one product": partial(product, FORMATS["zero points"], TILES[:1]),
     "sampler": sampler,
+    "llama": partial(model, "llama", **LLAMA_8B),
     "deterministic": partial(model, "llama", deterministic=True, **LLAMA_8B),
     "int4": partial(model, "llama", torch.float16, "int4", **LLAMA_8B | {"num_hidden_layers": 1}),
     "odd sizes": partial(model, "qwen3", torch.float16, **ODD),
     "no rotation": partial(model, "smollm3", no_rope_layers=[0, 0], **LLAMA_8B),
-    "qwen3_moe": partial(model, "qwen3_moe", head_dim=128, num_hidden_layers=1),
     "mixtral": partial(model, "mixtral", num_hidden_layers=1),
     "stacked experts": stacked_experts,
     "gelu": gelu,

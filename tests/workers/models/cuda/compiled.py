@@ -1,5 +1,6 @@
 """Runs `compile_kernels` in a process of its own, and judges what it compiled."""
 
+import ast
 import json
 import os
 import subprocess
@@ -7,6 +8,21 @@ import sys
 
 GPUS = {"A100": (80, 163), "L4": (89, 99), "H100": (90, 227)}  # capability, and KB of shared memory for one program
 PRODUCTS = ("_attend_part", "_multiply")
+
+
+def kernels_in(root):
+    """The names of all Triton functions in the repository that are launched, and not called by another."""
+    files = [
+        path for folder in ("workers", "cluster", "benchmarks", "examples") for path in (root / folder).rglob("*.py")
+    ]
+    nodes = [node for path in files if "triton" in (text := path.read_text()) for node in ast.walk(ast.parse(text))]
+    functions = [
+        node
+        for node in nodes
+        if isinstance(node, ast.FunctionDef) and any("jit" in ast.unparse(each) for each in node.decorator_list)
+    ]
+    called = {ast.unparse(node.func) for each in functions for node in ast.walk(each) if isinstance(node, ast.Call)}
+    return {function.name for function in functions} - called
 
 
 def compile_for(gpu, root, cache, *cases):

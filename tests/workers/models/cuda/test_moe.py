@@ -3,8 +3,7 @@ import torch
 
 pytest.importorskip("triton", reason="Triton has no build for this platform, or is not installed")
 
-from tandem.workers.models.cuda import moe
-from tandem.workers.models.cuda.weights import kernels
+from tandem.workers.models.cuda.weights import kernels, moe
 from tandem.workers.models.cuda.weights.loader import CudaLoader
 from tandem.workers.models.ops import ExpertWeights, Routing
 

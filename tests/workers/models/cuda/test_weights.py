@@ -12,8 +12,7 @@ from tandem.workers.checkpoint.quantized import Blocks, Float8
 from tandem.workers.models.cpu.formats.rounding import rounded as rounded_on_cpu
 from tandem.workers.models.cpu.jit.chip import host
 from tandem.workers.models.cpu.jit.thread_pool import thread_pool_of
-from tandem.workers.models.cuda import moe
-from tandem.workers.models.cuda.weights import kernels, linear, matrix
+from tandem.workers.models.cuda.weights import kernels, linear, matrix, moe
 from tandem.workers.models.cuda.weights.loader import CudaLoader
 from tandem.workers.models.cuda.weights.rounding import rounded
 from tests.workers.models.cuda.models import CPU

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from tandem.workers.checkpoint.quantized import BlockQuantized, Weight
-from tandem.workers.models.cuda.moe import Experts
 from tandem.workers.models.cuda.weights.linear import DenseLinear, Linear, PackedLinear
 from tandem.workers.models.cuda.weights.matrix import Format, Matrix, pack_planes
+from tandem.workers.models.cuda.weights.moe import Experts
 from tandem.workers.models.cuda.weights.rounding import PRECISIONS, rounded
 from tandem.workers.models.ops import ExpertWeights, Routing, Tensors, WeightLoader
 
