@@ -1,52 +1,66 @@
 import argparse
 import os
+import signal
 import sys
 from importlib.util import find_spec
-from typing import Any
+from pathlib import Path
 
 import benchmarks.gpu
+from benchmarks.gpu.parts import PARTS
+from benchmarks.gpu.results import Report
+from benchmarks.gpu.runner import PART_SECONDS, run_part
 
 
-def mend_interpreter() -> None:
-    """Triton 3.6's interpreter reads a loop's bounds in a way that numpy 2.4 refuses."""
-    import triton
-    from triton.runtime import interpreter
-
-    if triton.__version__.startswith("3.6."):
-        patch = interpreter._patch_lang_tensor
-
-        def mended(tensor: type, scope: Any) -> None:
-            patch(tensor, scope)
-            scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
-
-        interpreter._patch_lang_tensor = mended
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
+        "python -m benchmarks.gpu",
+        description=benchmarks.gpu.__doc__,
+        epilog="parts:\n" + "\n".join(f"  {name:12}{subject}" for name, subject in PARTS.items()),
+        formatter_class=argparse.RawTextHelpFormatter,
+    )
+    parser.add_argument("parts", nargs="*", metavar="PART", help="default: all")
+    parser.add_argument("--toy", action="store_true", help="run on a CPU; its timings mean nothing")
+    parser.add_argument("--json", type=Path, default=Path("gpu.json"), metavar="FILE", help="default: %(default)s")
+    parser.add_argument("--vllm-python", metavar="PYTHON", help="an interpreter that has vLLM; default: this one")
+    parser.add_argument(
+        "--part-seconds",
+        type=float,
+        default=PART_SECONDS,
+        metavar="S",
+        help="the limit of a part; default: %(default)s",
+    )
+    arguments = parser.parse_args()
+    if unknown := [name for name in arguments.parts if name not in PARTS]:
+        parser.error(f"{unknown[0]!r} is not a part: choose from {', '.join(PARTS)}")
+    if not arguments.part_seconds > 0:
+        parser.error(f"--part-seconds is {arguments.part_seconds}, and must be above 0")
+    return arguments
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(
-        "python -m benchmarks.gpu", description=benchmarks.gpu.__doc__, formatter_class=argparse.RawTextHelpFormatter
-    )
-    parser.add_argument("--toy", action="store_true", help="run on CPU; its timings mean nothing")
-    toy = parser.parse_args().toy
-    os.environ["TRITON_INTERPRET"] = str(int(toy))  # read when Triton is imported
+    arguments = parse_arguments()
+    os.environ |= {"TRITON_INTERPRET": str(int(arguments.toy)), "HF_HUB_OFFLINE": "1"}  # read on import
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # torch's profiler would log each start and stop
     if not find_spec("triton"):
         sys.exit("Error: Triton is not installed: it comes with torch's CUDA build; see docs/gpu.md")
+    if arguments.toy:  # only then does this process import torch, since one that has used CUDA cannot be forked
+        from benchmarks.gpu.toy import prepare
 
-    import torch
+        prepare()
 
-    from benchmarks.gpu.plans import REAL, TOY
-    from benchmarks.gpu.report import run
-    from tandem.workers.errors import StartupError
-    from tandem.workers.models.cuda.load import open_gpu
-    from tandem.workers.models.cuda.memory import needing_memory
+    def open_part(name: str):
+        from benchmarks.gpu.bench import Bench
 
-    if toy:
-        mend_interpreter()
+        return Bench.open(toy=arguments.toy, vllm_python=arguments.vllm_python).part(name)
+
     try:
-        with torch.no_grad(), needing_memory("this benchmark", "use an idle GPU of 40 GB or more"):
-            return run(TOY, torch.device("cpu")) if toy else run(REAL, open_gpu())
-    except StartupError as error:
-        sys.exit(f"Error: {error}")
+        report = Report(arguments.json, toy=arguments.toy)
+    except OSError as error:
+        sys.exit(f"Error: cannot write {arguments.json}: {error.strerror}")
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that a part's process is ended too
+    for name in dict.fromkeys(arguments.parts or PARTS):
+        run_part(name, open_part, report, arguments.part_seconds)
+    return report.finish()
 
 
 sys.exit(main())
