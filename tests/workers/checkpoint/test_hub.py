@@ -170,7 +170,8 @@ def test_a_fingerprint_follows_the_weights_and_not_their_place(tiny_model, tiny_
     content = bytearray((copy / "model.safetensors").read_bytes())
     content[-777] ^= 1
     (copy / "model.safetensors").write_bytes(content)
-    assert len({fingerprint(str(each)) for each in (copy, tiny_model, tiny_draft, tiny_gguf)} - {"", with_template}) == 4
+    found = {fingerprint(str(each)) for each in (copy, tiny_model, tiny_draft, tiny_gguf)}
+    assert len(found - {"", with_template}) == 4
     (copy / "model.safetensors").unlink()
     assert fingerprint(str(copy)) == fingerprint(REPOSITORY) == ""
 
