@@ -1,7 +1,7 @@
 # One image for Ray's head, the workers and the gateways, with the plugins of deploy/plugins.txt in it.
 # From the top of the checkout:
 #
-#   docker build --file deploy/Dockerfile --tag REGISTRY/tandem:0.1.0 .
+#   docker build --file deploy/Dockerfile --tag REGISTRY/tandem:0.2.0 .
 #
 # The default build of torch carries CUDA's libraries, so the image runs on GPU and CPU nodes alike. For a much
 # smaller one that runs on CPUs only, pass --build-arg TORCH_INDEX_URL= with the address of PyTorch's CPU index.

@@ -58,7 +58,7 @@ if TYPE_CHECKING:
     )
     from tandem.workers.request import Message as Message, Request as Request, Tool as Tool, ToolCall as ToolCall
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 _MODULES = {
     "cluster.client.remote": "AsyncClient Client",

@@ -14,7 +14,7 @@ components:
 images:
   - name: tandem
     newName: registry.example.com/tandem
-    newTag: 0.1.0
+    newTag: 0.2.0
 
 configMapGenerator:
   - name: tandem-settings
