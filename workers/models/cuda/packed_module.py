@@ -38,7 +38,7 @@ class PackedWeights(TorchFunctionMode):
         widen(module, loader.device)
         if type(head) is nn.Linear:
             layer = self.layers.get(id(head.weight)) or DenseLinear(head.weight, None)
-            head.forward = partial(_product, layer, bias=head.bias, dtype=torch.float32)
+            head.forward = partial(_product, layer, bias=head.bias, dtype=torch.float32)  # type: ignore[method-assign]
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
