@@ -18,6 +18,14 @@ _ROUNDER = np.float32(1.5 * 2**23)  # adding it leaves a float32's nearest integ
 _LN2_HIGH = 0.693359375  # few enough bits that its product with an exponent is exact
 
 
+def scale(logits: Tensor, temperatures: Sequence[float]) -> None:
+    """Lower each row until its maximum is 0, and divide it by its temperature."""
+    with np.errstate(all="ignore"):  # `draw` reports a row that is not numbers
+        for row, temperature in zip(logits.numpy(), temperatures, strict=True):
+            row -= row.max()
+            row /= np.float32(temperature)
+
+
 def truncate(logits: Tensor, top_k: Sequence[int], top_p: Sequence[float], floor: Sequence[float]) -> None:
     """In each row, whose maximum is 0, put -inf where top-k, then top-p, then the floor rule a token out."""
     for row, *limits in zip(logits.numpy(), top_k, top_p, floor, strict=True):

@@ -26,6 +26,12 @@ _PASSES = tl.constexpr(PASSES)
 _GOLDEN, _MIX_1, _MIX_2 = tl.constexpr(noise.GOLDEN), tl.constexpr(noise.MIX_1), tl.constexpr(noise.MIX_2)
 
 
+def scale(logits: Tensor, temperatures: Sequence[float]) -> None:
+    """Lower each row until its maximum is 0, and divide it by its temperature."""
+    logits -= logits.amax(-1, keepdim=True)
+    logits /= upload(np.array(temperatures, np.float32)[:, None], logits.device)
+
+
 def truncate(logits: Tensor, top_k: Sequence[int], top_p: Sequence[float], floor: Sequence[float]) -> None:
     """In each row, whose maximum is 0, put -inf where top-k, then top-p, then the floor rule a token out."""
     for goals, everything, by_mass in ((top_k, logits.shape[1], False), (top_p, 1, True)):

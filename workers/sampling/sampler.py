@@ -5,7 +5,6 @@ import random
 from collections.abc import Callable, Sequence
 from types import ModuleType
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -17,7 +16,6 @@ from tandem.workers.processors.history import History, View
 from tandem.workers.sampling.logprobs import Scores
 from tandem.workers.sampling.noise import next_key
 from tandem.workers.sampling.rows import Row, Rows
-from tandem.workers.transfer import upload
 
 
 def _kernels(on_gpu: bool) -> ModuleType:
@@ -68,8 +66,7 @@ class Sampler:
             logits[list(faults.known)] = 0
         scales, top_k, top_p, floor, noisy, _ = zip(*[settings[owner] for owner in rows.owners], strict=True)
         if any(noisy):
-            logits -= logits.amax(-1, keepdim=True)
-            logits /= upload(np.array(scales, np.float32)[:, None], self._device)
+            self._kernels.scale(logits, scales)
             if any(top_k) or min(top_p) < 1 or max(floor) > -math.inf:
                 self._kernels.truncate(logits, top_k, top_p, floor)
         return faults
