@@ -157,8 +157,10 @@ def _own_share(config: EngineConfig, free_bytes: int, device: str) -> int:
 class Backoff:
     """The KV cache is allocated once, so a step that runs out of memory can only be made smaller.
 
-    Only the limit that made the step large is lowered. Both double again after a few good steps. Each time that
-    proves too early, the next wait is twice as long.
+    Only what made the step large is cut: its prompt rows, else its proposals, else its sequences. All come back after
+    a few good steps. Each time that proves too early, the next wait is twice as long.
+
+    A sequence whose own processor runs out first gets steps to itself, which show whether the others were the cause.
     """
 
     _wait: int  # good steps before the first doubling
@@ -168,9 +170,20 @@ class Backoff:
         self._scheduler, self._target = scheduler, target
         self._limits = scheduler.step_tokens, scheduler.max_sequences
         self._tries, self._failing = 0, ("", 0, 0)  # the job, choice and position that last failed alone
+        self.suspect: Sequence | None = None  # it runs alone, and without proposals, whenever it is scheduled
+        self._suspect_tries = 0
         self._restore()
 
-    def shrink(self) -> Sequence | None:
+    def blame(self, sequence: Sequence) -> bool:
+        """Count a step in which this one's processor ran out. True if it keeps doing so in steps of its own."""
+        if sequence is self.suspect:
+            self._suspect_tries += 1
+            return self._suspect_tries >= TRIES_ALONE
+        if self.suspect not in self._scheduler.running:
+            self.suspect, self._suspect_tries = sequence, 0
+        return False
+
+    def shrink(self, *, had_proposals: bool) -> Sequence | None:
         """Count a step that ran out of memory. Returns a sequence that keeps failing alone, one token at a time."""
         scheduler, running = self._scheduler, self._scheduler.running
         if self._has_grown:
@@ -179,6 +192,8 @@ class Backoff:
         prompt_rows = min(scheduler.step_tokens, sum(each.uncomputed for each in running if each.uncomputed > 1))
         if prompt_rows > len(running):
             scheduler.step_tokens = prompt_rows // 2
+        elif had_proposals:
+            self.allows_proposals = False
         elif len(running) > 1:
             scheduler.max_sequences = len(running) * 3 // 4
             while len(running) > scheduler.max_sequences:
@@ -198,9 +213,11 @@ class Backoff:
         if self._good_steps >= 2 * RECOVERY_STEPS:
             self._restore()
         elif (since := self._good_steps - min(self._wait, RECOVERY_STEPS)) >= 0 and since % GROWTH_STEPS == 0:
+            is_whole = self.allows_proposals and (scheduler.step_tokens, scheduler.max_sequences) == self._limits
+            self._has_grown |= not is_whole
             scheduler.step_tokens = min(self._limits[0], 2 * scheduler.step_tokens)
             scheduler.max_sequences = min(self._limits[1], 2 * scheduler.max_sequences)
-            self._has_grown = True
+            self.allows_proposals = True
 
     def refusal(self, sequence: Sequence) -> RequestError:
         """For the sequence that `shrink` returned, once it is removed. The smallest pass shows what was at fault."""
@@ -219,4 +236,4 @@ class Backoff:
 
     def _restore(self) -> None:
         self._scheduler.step_tokens, self._scheduler.max_sequences = self._limits
-        self._good_steps, self._wait, self._has_grown = 0, GROWTH_STEPS, False
+        self._good_steps, self._wait, self._has_grown, self.allows_proposals = 0, GROWTH_STEPS, False, True

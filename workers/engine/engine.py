@@ -35,7 +35,7 @@ from tandem.workers.scheduling.block_pool import BlockPool
 from tandem.workers.scheduling.scheduler import Scheduler
 from tandem.workers.scheduling.sequence import Sequence
 from tandem.workers.speculation.scheduled import Scheduled
-from tandem.workers.speculation.verdict import Verdict
+from tandem.workers.speculation.verdict import Verdict, processors_do_not_fit
 from tandem.workers.speculation.verifier import Verifier
 from tandem.workers.transfer import Moment
 
@@ -58,12 +58,16 @@ class SpeculativeEngine:
 
     def launch(self, pending: Tensor | None = None, *, ahead: bool = False) -> Step | None:
         """Schedule, propose, and start the target's pass. None if no sequence can run now."""
-        scheduler, device = self.scheduler, self.target.device
+        scheduler, device, suspect = self.scheduler, self.target.device, self._backoff.suspect
         batch = [Scheduled(sequence, count) for sequence, count in scheduler.schedule(self.runner.depth)]
+        if alone := suspect and [entry for entry in batch if entry.sequence is suspect]:
+            batch = alone
         if not (batch := self.shares.allot(batch, scheduler.step_tokens, alone=not self._in_flight)):
             return None
-        started, speculates = Moment(device), not ahead and self.run_ahead.speculates(batch)
+        speculates = not (ahead or alone) and self._backoff.allows_proposals and self.run_ahead.speculates(batch)
+        started, self._had_proposals = Moment(device), speculates  # if memory runs out in a proposer
         drafting = self.drafter.propose(batch) if speculates else None
+        self._had_proposals = speculates and any(entry.draft_tokens or entry.proposals for entry in batch)
         drafted = Moment(device)
         spans = [entry.span(scheduler.states) for entry in batch]
         wait = self.runner.launch(Batch.pack(spans, drafting.pending if drafting else pending))
@@ -92,7 +96,8 @@ class SpeculativeEngine:
         verdicts = self.verifier.finish(work)
         self._record_times(step, verdicts, resumed, work.done)
         outputs = self._commit(step, verdicts, scores)
-        out_of_memory |= any(verdict.out_of_memory for verdict in verdicts)
+        if self._backoff.suspect or any(verdict.out_of_memory for verdict in verdicts):
+            return outputs + self._judge_shortage(verdicts, out_of_memory=out_of_memory)
         return outputs + self._resize_steps(out_of_memory=out_of_memory)
 
     def add(self, job: Job) -> None:
@@ -159,6 +164,7 @@ class SpeculativeEngine:
             self.runner = StoringRunner(self.runner, draft)
         self._in_flight: list[Step] = []  # oldest first
         self._step_numbers = itertools.count(1)
+        self._had_proposals = False  # the step that was launched last
         model_info, device = preprocessor.model_info, target.device
         sampler = Sampler(device, seed, as_gpu=as_gpu)
         with needing_memory(f"the penalties of {config.max_sequences} sequences", "lower --max-sequences"):
@@ -205,10 +211,26 @@ class SpeculativeEngine:
                 self.abort(output.job_id)
         return scored
 
+    def _judge_shortage(self, verdicts: list[Verdict], *, out_of_memory: bool) -> list[Output]:
+        """A processor that runs out of memory makes steps smaller only once it has been seen to fit alone."""
+        backoff, outputs = self._backoff, list[Output]()
+        for verdict in verdicts:
+            sequence = verdict.entry.sequence
+            if sequence is backoff.suspect and verdict.tokens:
+                backoff.suspect, out_of_memory = None, True
+            elif not verdict.in_processor or verdict.tokens or verdict.error:
+                out_of_memory |= verdict.out_of_memory
+            elif sequence.job.id in self._jobs and backoff.blame(sequence):
+                self.abort(sequence.job.id)
+                outputs.append(Failed(sequence.job.id, processors_do_not_fit(alone=True)))
+        if backoff.suspect not in self.scheduler.running:
+            backoff.suspect = None
+        return outputs + self._resize_steps(out_of_memory=out_of_memory)
+
     def _resize_steps(self, *, out_of_memory: bool) -> list[Output]:
         if not out_of_memory:
             self._backoff.relax()
-        elif too_large := self._backoff.shrink():
+        elif too_large := self._backoff.shrink(had_proposals=self._had_proposals):
             self.abort(too_large.job.id)
             return [Failed(too_large.job.id, self._backoff.refusal(too_large))]
         return []

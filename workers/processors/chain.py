@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
+from functools import lru_cache
 from math import inf, isnan
 from typing import Any
 
@@ -13,7 +14,8 @@ from torch import Tensor
 from tandem.workers.errors import InvalidRequest, ProcessorError, RequestError
 from tandem.workers.processors.base import LogitsProcessor, Tokens
 from tandem.workers.processors.builtin.base import Builtin, Stage
-from tandem.workers.processors.device.histories import Histories, of_rows
+from tandem.workers.processors.device.counts import TokenCounts
+from tandem.workers.processors.device.histories import Histories, Sources, of_rows
 from tandem.workers.processors.device.index_guard import IndexGuard
 from tandem.workers.processors.faults import log_survived, to_request_error
 from tandem.workers.processors.grammar.guided import Guided
@@ -57,7 +59,7 @@ class Chain:
         self.constrained = any(entry.order[0] == Stage.GRAMMAR for entry in self.entries)
         self.steady = steady = not self.constrained and all(entry.built_in for entry in self.entries)
         self.share = share or Share(steady, row_seconds=0.0 if steady else UNTIMED_SECONDS)
-        self.kinds = tuple(entry.kind for entry in self.entries)
+        self.kinds = _interned(tuple(entry.kind for entry in self.entries))
         self.called_at = -1  # the length of the last history that a stateful plugin was called with
 
     def __bool__(self) -> bool:
@@ -105,12 +107,16 @@ class Chain:
         constraints = (entry.processor for entry in self.entries if entry.built_in)
         return all(each.is_satisfied(tokens) for each in constraints if isinstance(each, Guided))
 
-    def replay(self, tokens: Tokens, logits_row: Tensor) -> RequestError | None:
-        """Rebuild the stateful plugins after a failover, by repeating their call at this position."""
+    def replay(self, tokens: Tokens, logits_row: Tensor, counts: TokenCounts | None = None) -> RequestError | None:
+        """Rebuild the stateful plugins after a failover, by repeating their call at this position.
+
+        With the sampler's `counts`, penalties take the kernel that they took the first time, and give the same bits.
+        """
         end = max((i + 1 for i, entry in enumerate(self.entries) if entry.needs_replay), default=0)
         head = Chain(self.entries[:end], share=self.share)
         try:
-            return process([head], [tokens], logits_row[None].clone()).get(0)
+            histories = Histories(Sources([tokens.view], counts=counts), [0], [0]) if counts else [tokens]
+            return process([head], histories, logits_row[None].clone()).get(0)
         finally:
             self.called_at = head.called_at
 
@@ -201,13 +207,21 @@ def launch(chains: Sequence[Chain], tokens: Sequence[Tokens], logits: Tensor, *,
     return faults
 
 
+@lru_cache(maxsize=256)
+def _interned(kinds: tuple[Any, ...]) -> tuple[Any, ...]:
+    return kinds
+
+
 def _calls(chains: Sequence[Chain]) -> list[_Call]:
     """In the order in which they run."""
     alike: dict[tuple[tuple[Any, ...], Share | None], list[int]] = defaultdict(list)
     last, rows = None, list[int]()
     for row, chain in enumerate(chains):
-        if chain is not last:  # a sequence's rows follow each other
-            last, rows = chain, alike[chain.kinds, chain.share if chain.share.apart else None]
+        if chain.share.apart:
+            alike[chain.kinds, chain.share].append(row)
+            continue
+        if chain.kinds is not last:  # else the hash is spared
+            last, rows = chain.kinds, alike[chain.kinds, None]
         rows.append(row)
     calls: dict[tuple[Any, Share | None], _Call] = defaultdict(_Call)
     for (kinds, apart), rows in alike.items():
@@ -237,7 +251,8 @@ def _run_built_in(call: _Call, tokens: Sequence[Tokens], logits: Tensor, faults:
         few = not faults.deferred and len(rows) < len(logits)
         peaks = logits.index_select(0, index).amax(1) if few else logits.amax(1).index_select(0, index)
         faults.check(call, peaks)
-        if not faults.deferred and inf in peaks.tolist():
+        # A listed penalty can make a plugin's large logit infinite. A GPU is not asked whether it has.
+        if first.order[0] == Stage.LISTED if faults.deferred else inf in peaks.tolist():
             logits.index_copy_(0, index, _without_inf(logits.index_select(0, index)))
     return None
 

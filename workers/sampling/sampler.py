@@ -35,7 +35,7 @@ class Sampler:
         self.on_gpu = as_gpu or device.type != "cpu"
         self._device, self._random = device, random.Random(seed)
         self._kernels = _kernels(self.on_gpu)
-        self._counts: TokenCounts | None = None
+        self.counts: TokenCounts | None = None
         row = torch.zeros(1, 4, device=device)  # compiles the kernels now, not in a request's step
         self._kernels.truncate(row, [2], [0.5], [-1.0])
         self.rejection_sample(row, [0], [0], row.softmax(1), [0])
@@ -46,14 +46,14 @@ class Sampler:
         if self.on_gpu:
             from tandem.workers.processors.device.penalty_kernel import KINDS, penalize
 
-            self._counts = TokenCounts(sequences, vocab_size, self._device)
-            sources = Sources([View(History((0,), [0]), 1)], counts=self._counts)
+            self.counts = TokenCounts(sequences, vocab_size, self._device)
+            sources = Sources([View(History((0,), [0]), 1)], counts=self.counts)
             for kind in KINDS:
                 penalize(kind, torch.zeros(1, vocab_size, device=self._device), [0], Histories(sources, [0], [0]), [1])
 
     def rows(self, rows: Sequence[Row], pending: Pending | None = None) -> Rows:
         """The batch that the other methods take. `pending` holds the draft tokens that have negative ids."""
-        return Rows(rows, pending, self._counts)
+        return Rows(rows, pending, self.counts)
 
     def process_logits(self, rows: Rows, logits: Tensor) -> Faults:
         """Apply processors, temperature, top-k, top-p and min-p to `logits`, [rows, vocab], in place.

@@ -25,6 +25,7 @@ class Verdict:
     origins: list[Origin] = field(default_factory=list)
     logprobs: list[Logprob] = field(default_factory=list)
     out_of_memory: bool = False
+    in_processor: bool = False  # it ran out in a processor of its own, and not in work that is shared
 
     @property
     def accepted(self) -> int:
@@ -43,11 +44,11 @@ class Verdict:
         """Out of memory: draw the next token in a later step. A stateful plugin cannot be called twice for it."""
         self.open, self.out_of_memory = False, True
         if self.entry.sequence.chain.called_at == self.entry.length + len(self.tokens):
-            self.error = out_of_memory(alone=alone)
+            self.error = processors_do_not_fit(alone=alone)
 
 
-def out_of_memory(*, alone: bool) -> RequestError:
-    """For a request whose stateful plugin has been called for a token that could not be drawn."""
+def processors_do_not_fit(*, alone: bool) -> RequestError:
+    """For a request whose processors ran out of memory, and cannot or need not be tried again."""
     if alone:
         return InvalidRequest("this request's processors do not fit in the GPU's memory, even with no other request")
     return Overloaded("the GPU ran out of memory while its processors ran: try again")

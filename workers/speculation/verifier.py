@@ -22,7 +22,7 @@ from tandem.workers.processors.share import Share
 from tandem.workers.sampling.logprobs import NOT_FINITE, Scores, as_logprobs
 from tandem.workers.sampling.sampler import Sampler
 from tandem.workers.speculation.scheduled import Scheduled
-from tandem.workers.speculation.verdict import Verdict, out_of_memory
+from tandem.workers.speculation.verdict import Verdict, processors_do_not_fit
 from tandem.workers.transfer import Download, Moment, upload
 
 SAMPLER_ROWS = 256  # sampled at once where that takes copies, which bounds the memory that the sampler takes
@@ -117,12 +117,13 @@ class Verifier:
             try:
                 if entry.share.affordable() >= 1:
                     entry.share.rows += 1
-                    verdict.error = sequence.chain.replay(Tokens.of(View(sequence.history, position + 1)), row)
+                    tokens = Tokens.of(View(sequence.history, position + 1))
+                    verdict.error = sequence.chain.replay(tokens, row, self.sampler.counts)
                     if verdict.error is None:
                         continue
             except torch.OutOfMemoryError:
                 verdict.out_of_memory = True
-                verdict.error = out_of_memory(alone=alone) if sequence.chain.called_at > position else None
+                verdict.error = processors_do_not_fit(alone=alone) if sequence.chain.called_at > position else None
             entry.count, verdict.open = position - sequence.computed, False  # the rest is computed in a later step
             return
 
@@ -254,6 +255,7 @@ def _stateful_runs(verdict: Verdict, first: int, end: int) -> list[Run]:
 
 def _fail(verdict: Verdict, chain: Chain, error: RequestError | None, *, alone: bool) -> None:
     if isinstance(error, ProcessorOutOfMemory):
+        verdict.in_processor = True
         verdict.postpone(alone=alone)
     elif chain is not verdict.look_ahead:  # a fork has lower limits, so the next step tries that position again
         verdict.error = error or RequestError(NOT_FINITE)

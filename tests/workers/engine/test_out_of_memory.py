@@ -70,7 +70,7 @@ def answers(results):
 
 
 @pytest.mark.parametrize("place", ["target", "draft", "sampler", "logprobs", "built-in", "plugin"])
-def test_running_out_of_memory_anywhere_preempts_and_changes_no_answer(place, monkeypatch):
+def test_running_out_of_memory_anywhere_makes_steps_smaller_and_changes_no_answer(place, monkeypatch):
     requests = [fields | {"processors": [{"name": "pure"}]} for fields in REQUESTS]
     requests[::2] = [fields | {"draft_tokens": 0, "max_tokens": 60} for fields in requests[::2]]  # these run ahead
     expected = answers(run(table_engine(TABLE, DRAFT, {"pure": Pure}), *requests))
@@ -85,11 +85,15 @@ def test_running_out_of_memory_anywhere_preempts_and_changes_no_answer(place, mo
         "built-in": (penalties, "add"),
         "plugin": (Pure, "__call__"),
     }[place]
-    failures = exhaust_memory(
-        monkeypatch, owner, name, lambda *_: chance.random() < 0.3 and len(engine.scheduler.running) > 1
-    )
+    sizes = [0]  # of the target's passes, in sequences
+    exhaust_memory(monkeypatch, engine.target, "forward", lambda batch: sizes.append(len(batch.starts) - 1))
+
+    def is_short(*_):
+        return chance.random() < 0.3 and (sizes[-1] if place == "plugin" else len(engine.scheduler.running)) > 1
+
+    failures = exhaust_memory(monkeypatch, owner, name, is_short)
     assert answers(run(engine, *requests)) == expected
-    assert failures and engine.stats().preemptions
+    assert failures and bool(engine.stats().preemptions) == (place != "draft")
 
 
 def limits(engine):
@@ -174,3 +178,35 @@ def test_a_stateful_plugin_that_runs_out_with_no_other_request_is_not_told_to_tr
     exhaust_memory(monkeypatch, Stateful, "__call__", lambda *_: True)
     result = ask(table_engine(TABLE, plugins={"stateful": Stateful}), **REQUESTS[0], processors=[{"name": "stateful"}])
     assert isinstance(result.error, InvalidRequest)
+
+
+@pytest.mark.parametrize("place", ["draft", "target"])
+def test_a_request_that_fits_only_without_proposals_gets_its_answer(monkeypatch, place):
+    engine = like_a_gpu(table_engine(TABLE, DRAFT))
+    model = engine.target if place == "target" else engine.drafter.proposers[-1].model
+    failures = exhaust_memory(monkeypatch, model, "forward", lambda it: place == "draft" or len(it.logit_rows) > 1)
+    assert answers([ask(engine, **REQUESTS[0])]) == answers([ask(table_engine(TABLE), **REQUESTS[0])])
+    assert 2 <= len(failures) <= 3 and limits(engine) == (256, 256)
+
+
+@pytest.mark.parametrize("as_gpu", [False, True])
+@pytest.mark.parametrize("places", [[0], [4], [2, 7]])
+def test_a_plugin_that_always_runs_out_is_refused_and_preempts_no_other_request(monkeypatch, places, as_gpu):
+    engine = table_engine(TABLE, DRAFT, {"pure": Pure})
+    expected, requests = answers(run(engine, *REQUESTS)), list(REQUESTS)
+    exhaust_memory(monkeypatch, Pure, "__call__", lambda *_: True)
+    for place in places:
+        requests[place] = requests[place] | {"processors": [{"name": "pure"}]}
+    for place, found in enumerate(answers(run(like_a_gpu(engine) if as_gpu else engine, *requests))):
+        assert isinstance(found[0], InvalidRequest) if place in places else found == expected[place]
+    assert (engine.stats().preemptions, limits(engine)) == (0, (256, 256))
+
+
+def test_the_first_shortage_of_a_worker_that_has_run_for_a_while_is_the_shortest(monkeypatch):
+    engine, faults = table_engine(TABLE), iter([True])
+    fields = {"prompt_token_ids": [1], "max_tokens": 100, "ignore_eos": True}
+    results = {job.id: result for job, result in (submit(engine, fields) for _ in range(8))}
+    drive(engine, results, 3 * capacity.GROWTH_STEPS)
+    exhaust_memory(monkeypatch, engine.target, "forward", lambda batch: next(faults, False))
+    drive(engine, results, capacity.GROWTH_STEPS)
+    assert limits(engine) == (256, 12)

@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 pytest.importorskip("triton", reason="Triton has no build for this platform, or is not installed")
 
+from tandem.workers.processors.base import Tokens
 from tandem.workers.processors.chain import launch
 from tandem.workers.processors.device import counts
 from tandem.workers.processors.device.counts import TokenCounts
@@ -14,6 +15,7 @@ from tandem.workers.processors.device.histories import Histories, Sources
 from tandem.workers.processors.device.pending import Pending
 from tandem.workers.processors.history import History, View
 from tests.workers.processors.rows import byte_level, chain_of, named, processed, random_logits
+from tests.workers.processors.test_chain import plugin
 
 pytestmark = pytest.mark.usefixtures("quiet_interpreter")
 
@@ -65,3 +67,21 @@ def test_counts_that_ran_out_of_memory_halfway_are_right_at_the_next_try(monkeyp
         table.update([View(new, 2)])
     table.update([View(new, 2)])
     assert table.table[0, :5].tolist() == [0, 0, 1, 2, 0]
+
+
+def test_a_replayed_plugin_sees_the_bits_that_the_kernel_gave_it():
+    seen, history = [], History((1,), [1, *[token for token in range(40) for _ in range(token % 7)]])
+    recording = plugin(lambda self, row: seen.append(row) or row)
+    view, logits = View(history, len(history.ids)), random_logits(1)
+    first, second = (chain_of(**recording, frequency_penalty=0.3) for _ in range(2))
+    tokens = Histories(Sources([view], counts=TokenCounts(1, VOCAB, CPU)), [0], [0])
+    assert not launch([first], tokens, logits.clone(), on_gpu=True).read()
+    assert second.replay(Tokens.of(view), logits[0], TokenCounts(1, VOCAB, CPU)) is None
+    assert torch.equal(*seen) and not history.indexes
+
+
+def test_a_logit_that_a_listed_penalty_makes_infinite_stays_finite():
+    logits = torch.zeros(1, VOCAB).index_fill(1, torch.tensor([70]), torch.finfo(torch.float32).max)
+    sources = Sources([View(History((70,), [70]), 1)], counts=TokenCounts(1, VOCAB, CPU))
+    assert not launch([chain_of(**FIELDS[2])], Histories(sources, [0], [0]), logits, on_gpu=True).read()
+    assert logits.isfinite().all() and logits.argmax() == 70
