@@ -60,6 +60,7 @@ class Row:
     chain: Chain  # the sequence's own for the target, a fork for a proposer
     history: View = NO_HISTORY  # an empty chain needs none
     seed: int | None = None  # used if the request has none
+    settings: Settings | None = None  # if they are known already
 
 
 class Rows:
@@ -69,7 +70,7 @@ class Rows:
 
     def __init__(self, rows: Sequence[Row], pending: Pending | None = None, counts: TokenCounts | None = None) -> None:
         self.lasts = rows
-        self.settings = [Settings.of(row.request, row.choice, row.seed) for row in rows]
+        self.settings = [row.settings or Settings.of(row.request, row.choice, row.seed) for row in rows]
         self.sources = Sources([row.history for row in rows], pending, counts)
         self.owners: Sequence[int] = range(len(rows))  # for each row, its index in those lists
         self.aheads: Sequence[int] = [len(row.history.draft) for row in rows]  # and the draft tokens before it

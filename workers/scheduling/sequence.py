@@ -62,6 +62,7 @@ class Sequence(SequenceBlocks):
         "matched_stop",
         "most_length",
         "proposer_state",
+        "settings",
         "text",
     )
 
@@ -74,6 +75,7 @@ class Sequence(SequenceBlocks):
         self.matched_stop = ""
         self._least_length, self.most_length = len(job.prompt) + request.min_tokens, len(job.prompt) + job.max_tokens
         self.proposer_state: dict[object, Any] = {}  # by its owner: a proposer, or the planner
+        self.settings: Any = None  # the sampler's, from its first row on
         self._token_bytes = model_info.token_bytes
         self._ends = {*request.stop_token_ids, *(() if request.ignore_eos else model_info.end_token_ids)}
         opens_text = bool(request.messages) and not (chain.constrained or request.continue_final_message)

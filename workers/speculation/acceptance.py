@@ -28,9 +28,11 @@ class AcceptanceRates:
         accepted, tried = self._trials.get(category, (0.0, 0.0))
         return (accepted + PRIOR_WEIGHT * category.prior) / (tried + PRIOR_WEIGHT)
 
-    def record(self, category: Category, accepted: bool) -> None:
+    def record(self, category: Category, accepted: bool) -> float:
+        """Returns the rate before this trial."""
         before, tried = self._trials.get(category, (0.0, 0.0))
         self._trials[category] = DECAY * before + accepted, DECAY * tried + 1
+        return (before + PRIOR_WEIGHT * category.prior) / (tried + PRIOR_WEIGHT)
 
 
 class Forecast:

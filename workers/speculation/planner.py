@@ -52,10 +52,10 @@ class Planner:
             acceptance.recover()
         for proposal, token in zip(entry.proposals, tokens, strict=False):
             category, accepted, others = proposal.category, proposal.token == token, proposal.alternatives
+            expected = self.rates.record(category, accepted)
             if forecast := self.forecasts.get(category.proposer):
-                own[category.proposer].record(self.rates[category], accepted)
+                own[category.proposer].record(expected, accepted)
                 forecast.record(category, accepted, others[0].token == token if others else None)
-            self.rates.record(category, accepted)
             for other in others:
                 self.rates.record(other.category, other.token == token)
 

@@ -10,7 +10,7 @@ from tandem.workers.processors.base import Tokens
 from tandem.workers.processors.chain import Chain
 from tandem.workers.processors.history import View
 from tandem.workers.processors.share import Share
-from tandem.workers.sampling.rows import Row
+from tandem.workers.sampling.rows import Row, Settings
 from tandem.workers.scheduling.sequence import Sequence
 from tandem.workers.scheduling.state_cache import States
 from tandem.workers.speculation.acceptance import Category
@@ -80,4 +80,9 @@ class Scheduled:
         """The sampler's input for the token after the first `ahead` draft tokens."""
         sequence = self.sequence
         job, history = sequence.job, View(sequence.history, self.length, tuple(self.draft_tokens[:ahead]))
-        return Row(job.request, sequence.index, self.length - len(job.prompt) + ahead, chain, history, self.seed)
+        request, position = job.request, self.length - len(job.prompt) + ahead
+        if self.seed is not None:
+            return Row(request, sequence.index, position, chain, history, self.seed)
+        if sequence.settings is None:
+            sequence.settings = Settings.of(request, sequence.index)
+        return Row(request, sequence.index, position, chain, history, None, sequence.settings)
