@@ -5,6 +5,6 @@
 The target has the shapes of Llama 3.1 8B and the draft those of Llama 3.2 1B. Every request samples with top-p and a
 frequency penalty, and has 256 tokens of prompt and 256 of output when timing starts. The draft is right 7 times in 10.
 
-Python's time is measured. A launch is counted, and priced at 10 microseconds. The device's time is a model of an H100,
-so the share of the time that it is busy is an estimate.
+Python's time is measured. A launch is counted, and priced at 10 microseconds, or at 30 if it is Triton's. The device's
+time is a model of an H100, so the share of the time that it is busy is an estimate.
 """

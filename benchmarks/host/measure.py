@@ -17,7 +17,7 @@ from pytest import MonkeyPatch
 from safetensors.torch import save_file
 from transformers import AutoTokenizer, LlamaConfig
 
-from benchmarks.host.stub import LAUNCH_SECONDS, StubGpu
+from benchmarks.host.stub import StubGpu
 from benchmarks.support.fake_gpu import TENSORS
 from tandem.workers.config import EngineConfig
 from tandem.workers.engine import SpeculativeEngine
@@ -125,15 +125,15 @@ def run_case(engine, gpu, script, streams, draft_tokens, steps):
         step()
     samples, tokens = [], 0
     for _ in range(steps + 1):
-        samples.append((gpu.python_seconds, gpu.queued, gpu.waits, gpu.busy, gpu.now()))
+        samples.append((gpu.python_seconds, gpu.launch_seconds, gpu.queued, gpu.waits, gpu.busy, gpu.now()))
         tokens += step()[1] * (len(samples) <= steps)
     for job_id in jobs:
         engine.abort(job_id)
-    python, launches, waits, busy, seconds = np.diff(samples, axis=0).T
+    python, launching, launches, waits, busy, seconds = np.diff(samples, axis=0).T
     return {
         "python_ms": 1000 * median(python),
         "launches": median(launches),
-        "host_ms": 1000 * median(python + LAUNCH_SECONDS * launches),
+        "host_ms": 1000 * median(python + launching),
         "waits": max(waits),
         "device_ms": 1000 * mean(busy),
         "busy": sum(busy) / sum(seconds),

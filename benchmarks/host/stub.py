@@ -7,7 +7,8 @@ import torch
 
 from benchmarks.support.fake_gpu import FakeGpu
 
-LAUNCH_SECONDS = 10e-6  # of the host, for a kernel, a copy or a graph
+LAUNCH_SECONDS = 10e-6  # of the host, for a kernel of torch's, a copy, an event or a graph
+TRITON_SECONDS = 20e-6  # more, for a kernel that Triton launches
 BYTES_PER_SECOND, FLOPS = 2.7e12, 600e12  # what an H100 sustains
 
 
@@ -24,8 +25,12 @@ class StubGpu(FakeGpu):
     def python_seconds(self):
         return (time.thread_time() if self._paused_at is None else self._paused_at) - self._own
 
+    @property
+    def launch_seconds(self):
+        return LAUNCH_SECONDS * self.queued + TRITON_SECONDS * self.launches
+
     def now(self):
-        return self.python_seconds + LAUNCH_SECONDS * self.queued + self.waited
+        return self.python_seconds + self.launch_seconds + self.waited
 
     @contextmanager
     def off_the_clock(self):
@@ -54,6 +59,10 @@ class StubGpu(FakeGpu):
 
     def mark(self):
         return super().mark()[0], max(self.now(), self._free_at)
+
+    def record(self):
+        self.queued += 1
+        return self.mark()
 
     def has_reached(self, mark):
         return mark[1] <= self.now() + 1e-9

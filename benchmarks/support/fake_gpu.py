@@ -66,6 +66,10 @@ class FakeGpu(TorchFunctionMode):
         """The end of the queue: a count of pieces, and a time in seconds."""
         return self._queued, 1e-3 * self._queued
 
+    def record(self):
+        """The mark of an event."""
+        return self.mark()
+
     def has_reached(self, mark):
         return mark[0] <= self._awaited
 
@@ -191,7 +195,7 @@ class _Event:
         self._gpu = gpu
 
     def record(self, stream=None):
-        self._mark = self._gpu.mark()
+        self._mark = self._gpu.record()
 
     def query(self):
         return self._gpu.has_reached(self._mark)
