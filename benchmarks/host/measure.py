@@ -69,6 +69,8 @@ def start_engine(gpu, patch, script, folders):
     for name in ("read", "read_weight"):
         patch.setattr(weights, name, read, raising=False)
     patch.setattr(time, "perf_counter", gpu.now)
+    if not IS_RELEASE:  # or the stub's own time counts against each request's share of a step
+        patch.setattr("tandem.workers.processors.chain.clock", gpu.now)
     module, names = sys.modules[SpeculativeEngine.__module__], {folder: name for name, folder in folders.items()}
     load = module.load_model
     patch.setattr(
