@@ -130,7 +130,7 @@ class Settings(BaseSettings, GatewaySettings, FleetSettings):
         return Settings.model_construct(address=self.address, name=self.name, **given)
 
     def engine_config(self) -> EngineConfig:
-        spec = self.spec() | {"memory_share": self.memory_share}
+        spec: dict[str, Any] = self.spec() | {"memory_share": self.memory_share}
         return EngineConfig(**{name: spec[name] for name in EngineConfig.model_fields})
 
     def outside_file(self, flags: Mapping[str, Any]) -> dict[str, Any]:

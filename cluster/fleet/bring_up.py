@@ -61,7 +61,7 @@ class RunningGeneration:
         self._gateway, self._files, self._label, self._on_step = gateway, files, label, on_step
         self._records = Deployment(deployment.name, generation.id)
         self.task = asyncio.create_task(self._run())
-        self.task.add_done_callback(lambda task: (task.cancelled() or task.exception(), on_step()))
+        self.task.add_done_callback(self._ended)
 
     def check(self) -> None:
         """Raise the error that has ended it, if one has."""
@@ -75,6 +75,11 @@ class RunningGeneration:
             self._gateway.release(self.model)
         await self.link.detach()
 
+    def _ended(self, task: asyncio.Task[None]) -> None:
+        if not task.cancelled():
+            task.exception()  # `check` raises it, so asyncio need not log it
+        self._on_step()
+
     async def _run(self) -> None:
         with naming(self._label):
             await race(self.link.run(), self._come_up())
@@ -85,7 +90,8 @@ class RunningGeneration:
         self._on_step()
         await self._await_workers(model)
         await self._agree_on_weights(self.link.weights)
-        model.preprocessor.max_context = await in_thread(self._records.context) or model.preprocessor.max_context
+        context = await in_thread(self._records.context)
+        model.preprocessor.max_context = context or model.preprocessor.max_context
         self.is_ready = True
         self._on_step()
         while True:

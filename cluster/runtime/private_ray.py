@@ -112,7 +112,7 @@ class PrivateRay:
 
     def publish(self, name: str, config_file: Path | None) -> None:
         """For `find_servers`. Only this user can enter the folder, so the token stays with that user."""
-        file = config_file and os.path.realpath(config_file.expanduser())
+        file = os.path.realpath(config_file.expanduser()) if config_file else None
         server = PrivateServer(name, file, os.getpid(), self.address(), self.environment)
         (self.folder / _SERVER_FILE).write_text(json.dumps(asdict(server)))
 
