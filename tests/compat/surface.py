@@ -122,7 +122,7 @@ def server_surface():
         schema = json.loads(info.params_schema_json)
         yield f"processor {info.name}", f"requires {schema.get('required', [])}"
         yield from ((f"processor {info.name}.{name}", "parameter") for name in schema["properties"])
-    for path, operations in make_app(SimpleNamespace(model="any", bodies=None)).openapi()["paths"].items():
+    for path, operations in make_app(SimpleNamespace(models=["any"], bodies=None)).openapi()["paths"].items():
         for method, operation in operations.items():
             body = operation.get("requestBody", {}).get("content", {}).get("application/json", {}).get("schema", {})
             yield f"http {method.upper()} {path}", f"requires {body.get('required', [])}"
