@@ -29,9 +29,12 @@ class RouterElection:
         return live[0] if live else self._start(next_number)
 
     def prepare_standby(self) -> None:
+        """Exactly one. Gateways that look at different moments can each start one, under different numbers."""
         live, next_number = self._list_routers()
         if len(live) == 1:
             self._start(next_number)
+        for surplus in live[2:]:
+            ray.kill(surplus)
 
     def _list_routers(self) -> tuple[list[Any], int]:
         found = find_actors(self._config.generation, ROUTER_PREFIX)

@@ -5,6 +5,7 @@ import asyncio
 import pytest
 
 from tandem.cluster.router.actor import Router
+from tandem.cluster.router.standby import RouterElection
 from tandem.cluster.worker.actor import Worker
 from tests.simulation.fake_ray import NO_TROUBLE, Trouble
 from tests.simulation.simulation import Simulation
@@ -86,6 +87,16 @@ def test_a_standby_that_dies_alone_is_replaced():
 
     async def disturb():
         assert simulation.faults.kill_standby()
+
+    simulation.play(disturb)
+
+
+def test_a_second_standby_is_ended():
+    simulation = Simulation(seed=0)
+
+    async def disturb():
+        [active, _] = of_chat(simulation, Router)
+        await asyncio.to_thread(RouterElection(active.instance._config)._start, 9)
 
     simulation.play(disturb)
 
