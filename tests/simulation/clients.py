@@ -27,6 +27,7 @@ class Clients:
         self.asking = {}  # tasks
         self._simulation, self._random = simulation, simulation.random
         self._seeds = itertools.count()
+        self._lagging = set()  # seeds; such a request leaves its worker, and may go on at another with no fault
 
     async def keep_asking(self):
         while True:
@@ -78,6 +79,8 @@ class Clients:
     async def _read(self, request):
         """The answer's parts, through as many gateways as it takes, and the weights that it may come from."""
         lag = self._random.uniform(2, 8) if self._random.random() < 0.1 else 0
+        if lag:
+            self._lagging.add(request.seed)
         changes, parts, received = self._simulation.changes, [], Received()
         current, known = changes.possible.get(request.model, []), len(changes.asked)
         while True:
@@ -115,7 +118,8 @@ class Clients:
         if answer.usage.completion_tokens != sum(len(choice.token_ids) for choice in answer.choices):
             raise WrongAnswer(f"request {request.seed} has the usage {answer.usage}")
         self.counts["answers"] += 1
-        self.counts["answers from several workers"] += len({part.worker_id for part in parts}) > 1
+        if request.seed not in self._lagging:
+            self.counts["answers from several workers"] += len({part.worker_id for part in parts}) > 1
         self.counts["answers through several gateways"] += answer.usage.resumes > 0
         self._simulation.trace(request.seed, [part.worker_id for part in parts])
 
