@@ -1,6 +1,6 @@
 """A model in two stages on two test hosts, beside the unsplit model on a third: answers, memory and speed.
 
-    python -m benchmarks.pipeline [--model ID_OR_PATH] [--draft ID_OR_PATH] [--rounds N] [--tokens N] [--kill]
+    python -m benchmarks.pipeline [--model ID_OR_PATH] [--set KEY=VALUE ...] [--rounds N] [--tokens N] [--kill]
 
 Each host has one thread, and network and PID namespaces of its own. That needs root, and two idle cores.
 """
@@ -34,11 +34,12 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--model", default=DEFAULT_MODEL)
     parser.add_argument("--draft", default=DEFAULT_DRAFT)
+    parser.add_argument("--set", nargs="+", default=[], metavar="KEY=VALUE", help="settings, such as quantize=int8")
     parser.add_argument("--rounds", type=int, default=2)
     parser.add_argument("--tokens", type=int, default=32, help="of each answer")
     parser.add_argument("--kill", action="store_true", help="then kill a stage's host in the middle of a stream")
     given = parser.parse_args()
-    with both_models(given.model, given.draft) as (client, hosts):
+    with both_models(given.model, given.draft, dict(each.split("=") for each in given.set)) as (client, hosts):
         compare_speed(client, given.rounds, given.tokens)
         compare_memory(client, hosts)
         if given.kill:
@@ -46,11 +47,11 @@ def main():
 
 
 @contextmanager
-def both_models(model, draft):
+def both_models(model, draft, more):
     model, draft = (str(locate(name).path.absolute()) for name in (model, draft))
     models = {"whole": {"model": model}, "split": {"model": model, "pipeline_parallel_size": 2}}
     settings = {"draft": draft, "threads": 1, "max_context": 2048, "kv_cache_tokens": 4096, "models": models}
-    with RayHosts(settings, [model, draft, HF_HUB_CACHE]) as hosts:
+    with RayHosts(settings | more, [model, draft, HF_HUB_CACHE]) as hosts:
         hosts.start_head()
         for name in "abc":
             hosts.add_host(name)

@@ -23,6 +23,7 @@ log = logging.getLogger(__name__)
 FIRST_PAUSE, LONGEST_PAUSE = 0.05, 1.0
 # A call that no gateway has taken is tried at each address, and so many times more, in case an address is balanced.
 FURTHER_TRIES, FURTHER_SECONDS = 3, 5.0
+SWITCH_SECONDS = 3.0  # in a live change, the gateways switch to the new models within this of each other
 MOST_CUTS = 3  # with nothing received between them, that each get a whole `resume_timeout`
 
 _jitter = random.Random()
@@ -148,7 +149,9 @@ class Call:
             return False
         if self._deadline is not None and moment >= self._deadline:
             return False
-        if self._under_way and not isinstance(error, ModelChanged | UnknownModel):
+        if self._under_way:
+            if isinstance(error, ModelChanged | UnknownModel):
+                patience = min(patience, SWITCH_SECONDS)
             return waited <= patience or (beyond_first_round < 0 and self._cuts <= MOST_CUTS)
         return beyond_first_round < 0 or (beyond_first_round < FURTHER_TRIES and waited <= FURTHER_SECONDS)
 

@@ -207,11 +207,12 @@ class ServedModel:
         return self._digest_for(self.link.weights)
 
     def _make_digest(self, weights: str) -> bytes:
-        """Of what decides an answer and is the same on all workers. The draft and the sizes decide none."""
+        """Of what decides an answer and is the same on all workers. The context can end one; the draft cannot."""
         config = self.link.config
         source = weights or config.engine_config["model"]
-        precision = [config.engine_config[name] for name in ("revision", "quantize", "kv_cache_dtype")]
-        facts = config.engine, source, precision, self.preprocessor.registry.fingerprints()
+        names = "revision", "quantize", "kv_cache_dtype", "deterministic", "max_context"
+        settings = [config.placement.device, *(config.engine_config[name] for name in names)]
+        facts = config.engine, source, settings, self.preprocessor.registry.fingerprints()
         return digest(system_fingerprint(self.preprocessor.chat, repr(facts)).encode())
 
     async def _prepare(self, request: Request, now: datetime) -> Job:

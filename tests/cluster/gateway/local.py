@@ -70,7 +70,7 @@ def gateway_of(worker, preprocessor, weights="old", can_resume=True, **engine_co
         engine_config=settings.engine_config().model_dump(),
         max_queue=8,
         max_sequences=8,
-        placement=SimpleNamespace(max_workers=1),
+        placement=SimpleNamespace(max_workers=1, device=settings.device),
     )
     link = SimpleNamespace(config=config, weights=weights, serving=True, submit=worker.submit, cancel=worker.cancel)
     capabilities = EngineCapabilities(DEFAULT_ENGINE, EngineCapabilities.of(DEFAULT_ENGINE).honours, can_resume)

@@ -191,7 +191,9 @@ def test_a_parser_that_is_restored_at_any_token_goes_on_as_the_first_would(famil
     assert json.loads(answer.choices[0].tool_calls[0].arguments) is not None
 
 
-@pytest.mark.parametrize("other", [{"weights": "new"}, {"quantize": "int8"}, {"revision": "b"}])
+@pytest.mark.parametrize(
+    "other", [{"weights": "new"}, {"quantize": "int8"}, {"revision": "b"}, {"max_context": 20}, {"device": "cuda"}]
+)
 def test_a_resume_onto_other_weights_is_refused_by_name(gateway, other):
     with pytest.raises(ModelChanged, match="model: 'tiny' has other weights"):
         asyncio.run(read(gateway(**other), PLAIN, begun(gateway(), PLAIN)))
