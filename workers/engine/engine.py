@@ -45,6 +45,72 @@ class SpeculativeEngine:
     can_resume: ClassVar[bool] = True
     stages: EarlierStages | None = None  # of a split model; its worker sets them before `setup`
 
+    def setup(self, config: EngineConfig) -> None:
+        preprocessor = Preprocessor.load(config)
+        head = open_head(config.draft_model)
+        part = target_part(head, config)
+        split = SplitModel(config, self.stages, part.aux_layers) if config.pipeline_parallel_size > 1 else None
+        target = split or load_model(config.model, config, part=part)
+        draft: Model | None = None
+        if config.draft_model:
+            draft = load_head(head, config, target) if head else load_model(config.draft_model, config, draft=True)
+        self_draft = load_self_draft(config, target, draft, preprocessor.max_context)
+        self.assemble(config, preprocessor, target, draft, self_draft=self_draft)
+        self._arithmetic = split.arithmetic if split else describe_arithmetic(config, target)
+
+    def agree_on_context(self, fitting: int) -> int:
+        """The context to use, given what fits here. A worker replaces this with its deployment's agreement."""
+        return fitting
+
+    def assemble(
+        self,
+        config: EngineConfig,
+        preprocessor: Preprocessor,
+        target: Model,
+        draft: Model | None,
+        seed: int | None = None,
+        *,
+        self_draft: Model | None = None,
+        as_gpu: bool = False,
+    ) -> None:
+        """Set up around models that are already loaded. `seed` fixes what unseeded requests draw.
+
+        With `as_gpu`, models on CPU are sampled and verified as a GPU's are, in Triton's interpreter.
+        """
+        self.preprocessor, self.target = preprocessor, target
+        self.runner: Runner = target if isinstance(target, Runner) else LocalRunner(target)
+        if isinstance(draft, EagleHead):
+            self.runner = StoringRunner(self.runner, draft)
+        self._in_flight: list[Step] = []  # oldest first
+        self._step_numbers = itertools.count(1)
+        self._had_proposals = False  # the step that was launched last
+        model_info, device = preprocessor.model_info, target.device
+        sampler = Sampler(device, seed, as_gpu=as_gpu)
+        with needing_memory(f"the penalties of {config.max_sequences} sequences", "lower --max-sequences"):
+            sampler.keep_counts(config.max_sequences, target.vocab_size)
+        self.capacity = provision(config, preprocessor.max_context, target, draft, self.agree_on_context)
+        preprocessor.max_context = self.capacity.max_context
+        blocks, step_tokens = self.capacity.blocks, self.capacity.step_tokens
+        self.scheduler: Scheduler[Sequence] = Scheduler(
+            BlockPool(blocks), step_tokens, self.capacity.max_sequences, *self.capacity.state_slots
+        )
+        self._backoff, self.shares = Backoff(self.scheduler, target), Shares()
+        self._has_self_draft = self_draft is not None
+        if self_draft:
+            self_draft.allocate(blocks)
+        self.drafter = make_drafter(config, target, draft, self_draft, sampler, self.scheduler)
+        self.verifier = Verifier(sampler, model_info.token_bytes, all_positions=sampler.on_gpu)
+        # A recurrent state cannot be moved on twice before the first move is committed.
+        can_run_ahead = sampler.on_gpu and self.runner.depth == 1 and not target.recurrent_state
+        self.run_ahead = RunAhead(self.scheduler, enabled=can_run_ahead)
+        self._verified: Moment | None = None  # of the last step
+        self.scorer = Scorer(sampler, model_info.token_bytes)
+        self._arithmetic = ""  # `setup` knows the files that the target came from
+        self._admission = Admission(model_info, preprocessor.chains)
+        self._fingerprints = preprocessor.registry.fingerprints()
+        self._jobs: dict[str, list[Sequence]] = {}  # each one's unfinished choices
+        threading.Thread(target=preprocessor.chains.warm, name="tandem-warm-up", daemon=True).start()
+
     def step(self) -> list[Output]:
         """Launch as many steps as the target can have in flight, and finish the oldest."""
         outputs = self._admit() + self._drop_finished(self.scorer.recall())
@@ -125,72 +191,6 @@ class SpeculativeEngine:
             arithmetic=self._arithmetic,
             max_sequences=self.scheduler.max_sequences,
         )
-
-    def setup(self, config: EngineConfig) -> None:
-        preprocessor = Preprocessor.load(config)
-        head = open_head(config.draft_model)
-        part = target_part(head, config)
-        split = SplitModel(config, self.stages, part.aux_layers) if config.pipeline_parallel_size > 1 else None
-        target = split or load_model(config.model, config, part=part)
-        draft: Model | None = None
-        if config.draft_model:
-            draft = load_head(head, config, target) if head else load_model(config.draft_model, config, draft=True)
-        self_draft = load_self_draft(config, target, draft, preprocessor.max_context)
-        self.assemble(config, preprocessor, target, draft, self_draft=self_draft)
-        self._arithmetic = split.arithmetic if split else describe_arithmetic(config, target)
-
-    def agree_on_context(self, fitting: int) -> int:
-        """The context to use, given what fits here. A worker replaces this with its deployment's agreement."""
-        return fitting
-
-    def assemble(
-        self,
-        config: EngineConfig,
-        preprocessor: Preprocessor,
-        target: Model,
-        draft: Model | None,
-        seed: int | None = None,
-        *,
-        self_draft: Model | None = None,
-        as_gpu: bool = False,
-    ) -> None:
-        """Set up around models that are already loaded. `seed` fixes what unseeded requests draw.
-
-        With `as_gpu`, models on CPU are sampled and verified as a GPU's are, in Triton's interpreter.
-        """
-        self.preprocessor, self.target = preprocessor, target
-        self.runner: Runner = target if isinstance(target, Runner) else LocalRunner(target)
-        if isinstance(draft, EagleHead):
-            self.runner = StoringRunner(self.runner, draft)
-        self._in_flight: list[Step] = []  # oldest first
-        self._step_numbers = itertools.count(1)
-        self._had_proposals = False  # the step that was launched last
-        model_info, device = preprocessor.model_info, target.device
-        sampler = Sampler(device, seed, as_gpu=as_gpu)
-        with needing_memory(f"the penalties of {config.max_sequences} sequences", "lower --max-sequences"):
-            sampler.keep_counts(config.max_sequences, target.vocab_size)
-        self.capacity = provision(config, preprocessor.max_context, target, draft, self.agree_on_context)
-        preprocessor.max_context = self.capacity.max_context
-        blocks, step_tokens = self.capacity.blocks, self.capacity.step_tokens
-        self.scheduler: Scheduler[Sequence] = Scheduler(
-            BlockPool(blocks), step_tokens, self.capacity.max_sequences, *self.capacity.state_slots
-        )
-        self._backoff, self.shares = Backoff(self.scheduler, target), Shares()
-        self._has_self_draft = self_draft is not None
-        if self_draft:
-            self_draft.allocate(blocks)
-        self.drafter = make_drafter(config, target, draft, self_draft, sampler, self.scheduler)
-        self.verifier = Verifier(sampler, model_info.token_bytes, all_positions=sampler.on_gpu)
-        # A recurrent state cannot be moved on twice before the first move is committed.
-        can_run_ahead = sampler.on_gpu and self.runner.depth == 1 and not target.recurrent_state
-        self.run_ahead = RunAhead(self.scheduler, enabled=can_run_ahead)
-        self._verified: Moment | None = None  # of the last step
-        self.scorer = Scorer(sampler, model_info.token_bytes)
-        self._arithmetic = ""  # `setup` knows the files that the target came from
-        self._admission = Admission(model_info, preprocessor.chains)
-        self._fingerprints = preprocessor.registry.fingerprints()
-        self._jobs: dict[str, list[Sequence]] = {}  # each one's unfinished choices
-        threading.Thread(target=preprocessor.chains.warm, name="tandem-warm-up", daemon=True).start()
 
     def _admit(self) -> list[Output]:
         outputs: list[Output] = []
