@@ -7,6 +7,7 @@ from hypothesis import HealthCheck, settings
 # Ray reads these on import. They keep it on loopback, and quiet.
 os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
 os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
+os.environ["RAY_ENABLE_AUTO_CONNECT"] = "0"  # else a call that a test forgot to replace starts Ray with its defaults
 # The suite runs on CPU wherever it is, and GPU kernels in Triton's interpreter, which reads this on import.
 os.environ["CUDA_VISIBLE_DEVICES"] = ""
 os.environ["TRITON_INTERPRET"] = "1"

@@ -49,6 +49,7 @@ for command in (serve, generate, chat, batch, status, processors, bench, apply, 
 
 
 def main() -> None:
+    os.environ["RAY_ENABLE_AUTO_CONNECT"] = "0"  # else a call after a disconnect would start Ray with its defaults
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # a failed connection is reported once, by us
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # an answer may hold what the locale cannot write

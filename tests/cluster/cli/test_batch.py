@@ -8,7 +8,7 @@ import pytest
 
 from benchmarks.support.server import until
 from tandem import Completion, Overloaded, TandemError, Unavailable
-from tandem.cluster.cli import batch as cli_batch
+from tandem.cluster.cli.batch import command as cli_batch
 from tandem.cluster.cli.batch.files import Line, Results, read_keys, read_lines
 from tests.servers import user
 

@@ -25,6 +25,7 @@ def actors(monkeypatch):
     for name, function in {
         "kv_get": lambda key, namespace: stored.get(key),
         "kv_put": put,
+        "remove_groups": lambda scope: None,
         "kv_delete": lambda key, namespace: stored.pop(key, None),
         "kv_keys": lambda prefix, namespace: [key.encode() for key in stored if key.startswith(prefix)],
     }.items():
@@ -114,3 +115,9 @@ def test_a_change_can_be_withdrawn_until_it_is_decided_and_only_by_the_one_who_a
         await asyncio.gather(*tasks, return_exceptions=True)
 
     asyncio.run(asyncio.wait_for(scenario(ChangeLog(gateway())), 30))
+
+
+def test_a_call_to_ray_that_a_test_has_not_replaced_starts_no_ray():
+    from ray._private.auto_init_hook import enable_auto_connect
+
+    assert not enable_auto_connect

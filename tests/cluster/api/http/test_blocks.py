@@ -23,14 +23,14 @@ from tandem.workers.request import ToolCall
 from tests.cluster.api import sdk_types
 
 USAGE = Usage(prompt_tokens=40, cached_tokens=16, completion_tokens=9, reasoning_tokens=2)
-GATEWAY = SimpleNamespace(model="m", preprocessor=SimpleNamespace(model_info=SimpleNamespace(end_token_ids=())))
+MODEL = SimpleNamespace(name="m", preprocessor=SimpleNamespace(model_info=SimpleNamespace(end_token_ids=())))
 RESPONSE = ResponseReply, ResponseBody.model_validate({"input": "a"})
 MESSAGE = MessageReply, MessageBody.model_validate({"messages": [{"role": "user", "content": "a"}], "max_tokens": 9})
 
 
 def reply_of(kind, body):
     job = Job("job", parse_request(body.request_fields({}) | {"request_id": "id"}), (1,), 9)
-    return kind(body, SimpleNamespace(job=job, request_id="id", progress=SimpleNamespace(usage=USAGE)), GATEWAY)
+    return kind(body, SimpleNamespace(job=job, request_id="id", progress=SimpleNamespace(usage=USAGE)), MODEL)
 
 
 def both_ways(api, parts):
