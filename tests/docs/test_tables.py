@@ -3,6 +3,7 @@
 import re
 from pathlib import Path
 
+from pydantic import TypeAdapter
 from typer.main import get_command
 
 from tandem.cluster.cli import app
@@ -30,7 +31,7 @@ def test_every_setting_is_listed_with_its_default():
     assert stated.keys() == Settings.model_fields.keys()
     for name, field in Settings.model_fields.items():
         if field.default not in (None, {}) and name not in DESCRIBED_IN_WORDS:
-            assert type(field.default)(stated[name]) == field.default, name
+            assert TypeAdapter(type(field.default)).validate_python(stated[name]) == field.default, name
 
 
 def test_every_field_of_a_request_is_listed_with_its_flag():
