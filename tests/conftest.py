@@ -19,6 +19,13 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
+LONGEST_FILE = "tests/workers/speculation/test_exactness.py"
+
+
+def pytest_collection_modifyitems(items):
+    """Files run two at a time, so the longest must not start last."""
+    items.sort(key=lambda item: not item.nodeid.startswith(LONGEST_FILE))
+
 
 @pytest.fixture
 def quiet_interpreter():

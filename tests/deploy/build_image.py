@@ -2,7 +2,7 @@
 
     python -m tests.deploy.build_image WORK_FOLDER
 
-It needs root, and what tests/deploy/install-tools installs. It ends by running test_pods.py on what it built.
+It needs root, and what tests/deploy/install-tools installs. It ends by running check_pods.py on what it built.
 """
 
 import os
@@ -32,7 +32,7 @@ def main(work):
     print("The image holds", inside("pip", "list", "--format=freeze").count("\n"), "packages.", flush=True)
 
     os.environ["DEPLOY_VENV"] = str(image.read["/opt/tandem"])
-    status = pytest.main(["-q", str(CHECKOUT / "tests/deploy/test_pods.py")])
+    status = pytest.main(["-q", str(CHECKOUT / "tests/heavy/check_pods.py")])
 
     (work / "build/source/deploy/plugins.txt").write_text("")
     pip = {"PIP_NO_INDEX": "1", "PIP_FIND_LINKS": "/wheels"}
