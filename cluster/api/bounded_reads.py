@@ -11,6 +11,7 @@ from tandem.cluster.gateway.body_budget import BodyBudget, Held, ReadTimeout, wr
 from tandem.workers import limits
 from tandem.workers.errors import InvalidRequest
 
+READS_PER_ROUND = 32  # of the event loop. Each read is at most 256 KiB.
 UNMEASURED_READS = 8
 GRACE_SECONDS = 0.2
 
@@ -20,7 +21,7 @@ class BoundedBodies:
 
     def __init__(self, app: ASGIApp, budget: BodyBudget) -> None:
         self._app, self._budget = app, budget
-        self._turn = asyncio.Lock()
+        self._turn = asyncio.Semaphore(READS_PER_ROUND)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         body, counter, is_end_held = _Body(receive, self._turn), JsonCounter(), False
@@ -48,9 +49,9 @@ class BoundedBodies:
 
 
 class _Body:
-    """The chunks of one body. After the first, all bodies together read one in each round of the event loop."""
+    """The chunks of one body. After the first, all bodies together read a few in each round of the event loop."""
 
-    def __init__(self, receive: Receive, turn: asyncio.Lock) -> None:
+    def __init__(self, receive: Receive, turn: asyncio.Semaphore) -> None:
         self._receive, self._turn = receive, turn
         self._deadline = asyncio.get_running_loop().time() + limits.MAX_READ_SECONDS
         self._has_begun = self.is_whole = False

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import json
+from collections import Counter
 
 import grpc
 import pytest
@@ -134,14 +135,15 @@ def test_uploads_take_turns_whether_they_are_read_or_discarded(is_refused):
     async def run():
         nonlocal rounds
         middleware = bounded_reads.BoundedBodies(app, BodyBudget())
-        uploads = asyncio.gather(*(upload(middleware) for _ in range(20)))
+        uploads = asyncio.gather(*(upload(middleware) for _ in range(200)))
         while not uploads.done():
             rounds += 1
             await asyncio.sleep(0)
         await uploads
 
     asyncio.run(run())
-    assert len(set(reads)) == len(reads) == 20 * 4
+    assert len(reads) == 200 * 4
+    assert max(Counter(reads).values()) <= bounded_reads.READS_PER_ROUND
 
 
 def test_a_body_of_millions_of_tiny_values_is_refused_before_it_is_parsed():
