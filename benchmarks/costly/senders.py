@@ -17,6 +17,7 @@ from tandem.protos import inference_pb2 as pb
 PATIENCE = 40  # seconds for an answer or a refusal
 STALL_SECONDS = 2
 ANSWERED, LEFT, NO_OUTCOME = "answered", "its client left", "NO OUTCOME"
+CUT_OFF = "CUT OFF"
 REFUSALS = {"INVALID_ARGUMENT", "RESOURCE_EXHAUSTED", "400", "413", "429"}
 
 
@@ -47,6 +48,8 @@ def post(server: Server, body: bytes, path: str = "/v1/completions", missing: in
             response = connection.getresponse()
         except TimeoutError:
             return LEFT if missing else NO_OUTCOME
+        except ConnectionError:
+            return CUT_OFF
         text = response.read()
     return ANSWERED if response.status == 200 else f"{response.status} {json.loads(text)['error']['message']}"
 

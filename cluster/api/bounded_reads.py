@@ -1,7 +1,6 @@
 """Reads a request within the gateway's total for bodies, and within the read timeout: on HTTP and on gRPC."""
 
 import asyncio
-import contextlib
 from collections.abc import Awaitable, Callable
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
@@ -11,7 +10,6 @@ from tandem.cluster.gateway.body_budget import BodyBudget, Held, ReadTimeout, wr
 from tandem.workers import limits
 from tandem.workers.errors import InvalidRequest
 
-READS_PER_ROUND = 32  # of the event loop. Each read is at most 256 KiB.
 UNMEASURED_READS = 8
 GRACE_SECONDS = 0.2
 
@@ -21,61 +19,30 @@ class BoundedBodies:
 
     def __init__(self, app: ASGIApp, budget: BodyBudget) -> None:
         self._app, self._budget = app, budget
-        self._turn = asyncio.Semaphore(READS_PER_ROUND)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        body, counter, is_end_held = _Body(receive, self._turn), JsonCounter(), False
+        deadline: float | None = asyncio.get_running_loop().time() + limits.MAX_READ_SECONDS
+        counter = JsonCounter()
 
         async def bounded_receive() -> Message:
-            if body.is_whole:  # the route waits for its client to leave
+            nonlocal deadline
+            if deadline is None:  # the body is whole, and the route waits for its client to leave
                 return await receive()
-            message = await body.read()
+            try:
+                async with asyncio.timeout_at(deadline):
+                    message = await receive()
+            except TimeoutError:
+                raise ReadTimeout from None
             held.resize(held.size + len(chunk := message.get("body", b"")))
             counter.feed(chunk)
+            deadline = deadline if message.get("more_body") else None
             return message
 
         def bounded_send(message: Message) -> Awaitable[None]:
-            nonlocal is_end_held
-            # Once a response has ended, uvicorn discards the rest of the body as fast as it comes, without turns.
-            if not body.is_whole and scope["method"] == "POST" and _is_last(message):
-                is_end_held, message = True, {**message, "more_body": True}
             return asyncio.wait_for(send(message), seconds) if (seconds := write_seconds(held.size)) else send(message)
 
         with self._budget.hold() as held:
             await self._app(scope, bounded_receive, bounded_send)
-        if is_end_held:
-            await body.discard()
-            await send({"type": "http.response.body"})
-
-
-class _Body:
-    """The chunks of one body. After the first, all bodies together read a few in each round of the event loop."""
-
-    def __init__(self, receive: Receive, turn: asyncio.Semaphore) -> None:
-        self._receive, self._turn = receive, turn
-        self._deadline = asyncio.get_running_loop().time() + limits.MAX_READ_SECONDS
-        self._has_begun = self.is_whole = False
-
-    async def read(self) -> Message:
-        try:
-            async with asyncio.timeout_at(self._deadline):
-                if self._has_begun:
-                    async with self._turn:
-                        await asyncio.sleep(0)
-                message = await self._receive()
-        except TimeoutError:
-            raise ReadTimeout from None
-        self._has_begun, self.is_whole = True, not message.get("more_body")
-        return message
-
-    async def discard(self) -> None:
-        with contextlib.suppress(ReadTimeout):
-            while not self.is_whole:
-                await self.read()
-
-
-def _is_last(message: Message) -> bool:
-    return message["type"] == "http.response.body" and not message.get("more_body")
 
 
 class MessageReader:

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import json
-from collections import Counter
 
 import grpc
 import pytest
@@ -16,7 +15,6 @@ from tandem.cluster.api.grpc_server import GrpcServer
 from tandem.cluster.api.http_server import HttpServer
 from tandem.cluster.api.ports import listen
 from tandem.cluster.api.value_counts import JsonCounter, check_proto_fields
-from tandem.cluster.gateway.body_budget import BodyBudget
 from tandem.cluster.gateway.gateway import Gateway
 from tandem.cluster.settings import Settings
 from tandem.protos import inference_pb2 as pb
@@ -111,39 +109,6 @@ def test_a_refused_upload_is_answered_at_once_and_its_connection_serves_the_next
             assert (await reader.readuntil(b"alive")).startswith(b"HTTP/1.1 200")
 
     with_ports(scenario)
-
-
-@pytest.mark.parametrize("is_refused", [False, True])
-def test_uploads_take_turns_whether_they_are_read_or_discarded(is_refused):
-    rounds, reads = 0, []
-
-    async def app(scope, receive, send):
-        while not is_refused and (await receive())["more_body"]:
-            pass
-        await send({"type": "http.response.body"})
-
-    async def upload(middleware):
-        chunks = iter(range(5))
-
-        async def receive():
-            if index := next(chunks):
-                reads.append(rounds)
-            return {"type": "http.request", "body": b" ", "more_body": index < 4}
-
-        await middleware({"method": "POST"}, receive, lambda message: asyncio.sleep(0))
-
-    async def run():
-        nonlocal rounds
-        middleware = bounded_reads.BoundedBodies(app, BodyBudget())
-        uploads = asyncio.gather(*(upload(middleware) for _ in range(200)))
-        while not uploads.done():
-            rounds += 1
-            await asyncio.sleep(0)
-        await uploads
-
-    asyncio.run(run())
-    assert len(reads) == 200 * 4
-    assert max(Counter(reads).values()) <= bounded_reads.READS_PER_ROUND
 
 
 def test_a_body_of_millions_of_tiny_values_is_refused_before_it_is_parsed():
