@@ -19,6 +19,7 @@ REASONS: dict[int, Reason] = {
     FinishReason.LENGTH: "length",
     3: "tool_calls",
 }  # by number on the wire
+_ACCEPTED = Origin.ACCEPTED
 
 
 @dataclass(slots=True)
@@ -77,11 +78,12 @@ class Answer:
     @property
     def size(self) -> int:
         """Its tokens and logprobs, counted together."""
-        return sum(len(c.token_ids) + _count(c.logprobs) + _count(c.prompt_logprobs) for c in self.choices)
-
-
-def _count(logprobs: list[Logprob]) -> int:
-    return sum(1 + len(own.top) for own in logprobs) if logprobs else 0
+        size = 0
+        for choice in self.choices:
+            size += len(choice.token_ids)
+            if choice.logprobs or choice.prompt_logprobs:
+                size += sum(1 + len(own.top) for own in choice.logprobs + choice.prompt_logprobs)
+        return size
 
 
 def finite(logprob: float) -> float:
@@ -96,7 +98,15 @@ def join(parts: Iterable[Answer]) -> Answer:
     return replace(last, choices=_by_index(choice for part in parts for choice in part.choices))
 
 
-def _by_index(pieces: Iterable[Choice[Any] | Piece]) -> list[Choice[Any]]:
+def _as_choice(piece: Piece) -> Choice[Any]:
+    choice: Choice[Any] = Choice(piece.index, piece.text, [*piece.token_ids], [*piece.logprobs], [*piece.origins])
+    choice.prompt_logprobs += piece.prompt_logprobs
+    if isinstance(piece, Finished):
+        choice.finish_reason, choice.matched_stop = REASONS.get(piece.reason), piece.matched_stop
+    return choice
+
+
+def _by_index(pieces: Iterable[Choice[Any]]) -> list[Choice[Any]]:
     choices: dict[int, Choice[Any]] = {}
     for piece in pieces:
         if piece.index not in choices:
@@ -107,12 +117,10 @@ def _by_index(pieces: Iterable[Choice[Any] | Piece]) -> list[Choice[Any]]:
         choice.logprobs += piece.logprobs
         choice.prompt_logprobs += piece.prompt_logprobs
         choice.origins += piece.origins
-        if isinstance(piece, Choice):
-            choice.reasoning_content += piece.reasoning_content
+        choice.reasoning_content += piece.reasoning_content
+        if piece.tool_calls:
             _add_calls(choice.tool_calls, piece.tool_calls)
-        if isinstance(piece, Finished):
-            choice.finish_reason, choice.matched_stop = REASONS.get(piece.reason), piece.matched_stop
-        elif isinstance(piece, Choice) and piece.finish_reason:
+        if piece.finish_reason:
             choice.finish_reason, choice.matched_stop = piece.finish_reason, piece.matched_stop
     return [choices[index] for index in sorted(choices)]
 
@@ -167,7 +175,7 @@ class JobProgress:
             self.text_lengths[piece.index] += len(piece.text)
             self.scored += len(piece.prompt_logprobs)
             usage.completion_tokens += len(piece.token_ids)
-            usage.accepted_tokens += piece.origins.count(Origin.ACCEPTED)
+            usage.accepted_tokens += piece.origins.count(_ACCEPTED)
             usage.drafted_tokens += piece.drafted_tokens
             usage.target_steps += piece.target_steps
             # The choices share one prompt, and a later one, or a resumed one, may find what the first computed.
@@ -176,14 +184,16 @@ class JobProgress:
             if isinstance(piece, Finished):
                 self.ended[piece.index] = True
                 self.finished = all(self.ended)
-        choices = _by_index(map(self._parsed, pieces) if self._parsers else pieces)
+        choices = list(map(self._parsed if self._parsers else _as_choice, pieces))
+        if len(choices) > 1:
+            choices = _by_index(choices)
         part = Answer(self.job.request.request_id, choices, None, worker_id, system_fingerprint=fingerprint)
         if self.finished:
             part.usage, part.unenforced = usage, list(self.job.unenforced)
         return part
 
     def _parsed(self, piece: Piece) -> Choice[Any]:
-        parser, [choice] = self._parsers[piece.index], _by_index([piece])
+        parser, choice = self._parsers[piece.index], _as_choice(piece)
         events = parser.read(piece)
         choice.reasoning_content, choice.text, choice.tool_calls = (
             events.reasoning_content,

@@ -90,17 +90,18 @@ def _copy(source: Any, kind: Callable[..., Target], names: Iterable[str], **conv
     return kind(**{name: getattr(source, name) for name in names if name not in converted}, **converted)
 
 
-def _not_empty(source: Any, names: Iterable[str]) -> dict[str, Any]:
-    """Most fields of a stream's piece are empty, and setting one in a message costs as much as if it were not."""
-    return {name: value for name in names if (value := getattr(source, name))}
-
-
 def answer_to_proto(answer: Answer) -> pb.GenerateResponse:
-    fields = _not_empty(answer, _ANSWER)
-    fields["choices"] = map(_choice_to_proto, answer.choices)
+    """This runs for every part of every stream, so it sets only what is not empty, and fills choices in place."""
+    message = pb.GenerateResponse()
+    message.request_id, message.worker_id = answer.request_id, answer.worker_id
+    message.system_fingerprint, message.resume_token = answer.system_fingerprint, answer.resume_token
+    for choice in answer.choices:
+        _fill_choice(message.choices.add(), choice)
     if answer.usage:
-        fields["usage"] = _copy(answer.usage, pb.Usage, _USAGE)
-    return pb.GenerateResponse(**fields)
+        message.usage.CopyFrom(_copy(answer.usage, pb.Usage, _USAGE))
+    if answer.unenforced:
+        message.unenforced.extend(answer.unenforced)
+    return message
 
 
 def answer_from_proto(message: pb.GenerateResponse) -> Answer:
@@ -109,16 +110,23 @@ def answer_from_proto(message: pb.GenerateResponse) -> Answer:
     return _copy(message, Answer, _ANSWER, choices=choices, usage=usage, unenforced=list(message.unenforced))
 
 
-def _choice_to_proto(choice: Choice) -> pb.Choice:
-    fields = _not_empty(choice, _CHOICE)
-    for name in ("logprobs", "prompt_logprobs"):
-        if name in fields:
-            fields[name] = map(_logprob_to_proto, fields[name])
-    if choice.finish_reason:
-        fields["finish_reason"] = _REASON_NUMBERS[choice.finish_reason]
+def _fill_choice(message: pb.Choice, choice: Choice) -> None:
+    message.index, message.text = choice.index, choice.text
+    message.token_ids.extend(choice.token_ids)
+    if choice.origins:
+        message.origins.extend(choice.origins)  # type: ignore[arg-type]  # numbered as on the wire
+    if choice.logprobs:
+        message.logprobs.extend(map(_logprob_to_proto, choice.logprobs))
+    if choice.prompt_logprobs:
+        message.prompt_logprobs.extend(map(_logprob_to_proto, choice.prompt_logprobs))
+    if choice.reasoning_content:
+        message.reasoning_content = choice.reasoning_content
     if choice.tool_calls:
-        fields["tool_calls"] = [_copy(call, pb.ToolCall, _CALL) for call in choice.tool_calls]
-    return pb.Choice(**fields)
+        message.tool_calls.extend(_copy(call, pb.ToolCall, _CALL) for call in choice.tool_calls)
+    if choice.finish_reason:
+        message.finish_reason = _REASON_NUMBERS[choice.finish_reason]  # type: ignore[assignment]
+    if choice.matched_stop:
+        message.matched_stop = choice.matched_stop
 
 
 def _choice_from_proto(message: pb.Choice) -> Choice:

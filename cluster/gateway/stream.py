@@ -73,7 +73,7 @@ class Stream:
         self.attempts: deque[AttemptTimes] = deque(maxlen=_KEPT_ATTEMPTS)
         self._model, self._model_metrics = model, metrics.of(model)
         self._is_resumed = self.progress.started
-        self._has_output = False  # in this gateway
+        self._last_heard = ""  # the id of the attempt that gave the newest output in this gateway
         self._router, self._metrics, self._on_close, self._can_resume = router, metrics, on_close, can_resume
         self._failover = Failover(self.progress, can_resume, replaces)
         self._attempt_id: str | None = None  # None: ended, or parked until the client catches up
@@ -81,6 +81,8 @@ class Stream:
         self._worker_id = ""
         self._unread: deque[Answer] = deque()
         self._unread_weight = 0
+        self._token_weight = 1 if job.request.logprobs is None else 2 + job.request.logprobs
+        self._score_weight = 1 + (job.request.prompt_logprobs or 0)
         self._error: RequestError | None = None
         self._changed = asyncio.Event()
         self._expiry: asyncio.TimerHandle | None = None
@@ -108,6 +110,7 @@ class Stream:
             self._changed.clear()
             await self._changed.wait()
         self._stop_expiry()
+        self._add_resume_token()
         parts = [self._unread.popleft()]
         while self._unread and self._unread[0].worker_id == parts[0].worker_id:
             parts.append(self._unread.popleft())
@@ -195,27 +198,31 @@ class Stream:
             del self._parked[self]
 
     def _record(self, pieces: list[Piece], batch: OutputBatch) -> None:
+        if self._unread and self._unread[-1].worker_id != batch.worker_id:
+            self._add_resume_token()
         if self._worker_id not in ("", batch.worker_id):
             self._count_migration(Cause.HANDOVER)
-        self._worker_id = batch.worker_id
+        self._worker_id, self._last_heard = batch.worker_id, batch.id
         part = self.progress.record(pieces, batch.worker_id, self._fingerprint(batch.arithmetic))
-        if self._resume_token and not part.usage:
-            part.resume_token = self._resume_token(self.progress, batch.id)
-        self._has_output = True
         if not pieces[-1].prompt_logprobs:
             self._time_tokens()
         self._model_metrics.count_pieces(pieces)
-        per_token = 1 if self.job.request.logprobs is None else 2 + self.job.request.logprobs
-        self._unread_weight += _PART_WEIGHT + per_token * sum(len(piece.token_ids) for piece in pieces)
-        if (alternatives := self.job.request.prompt_logprobs) is not None:
-            self._unread_weight += (1 + alternatives) * sum(len(piece.prompt_logprobs) for piece in pieces)
+        self._unread_weight += _PART_WEIGHT
+        for piece in pieces:
+            self._unread_weight += self._token_weight * len(piece.token_ids)
+            self._unread_weight += self._score_weight * len(piece.prompt_logprobs)
         self._unread.append(part)
         self._changed.set()
+
+    def _add_resume_token(self) -> None:
+        """To the newest part, which `progress` ends with. Parts that are joined need only that of their last."""
+        if self._resume_token and not (part := self._unread[-1]).usage:
+            part.resume_token = part.resume_token or self._resume_token(self.progress, self._last_heard)
 
     def _count_wait(self, seconds: float, worker_id: str) -> None:
         attempt = self.attempts[-1]
         attempt.placed, attempt.worker_id = attempt.submitted + seconds, worker_id
-        if not self._has_output:
+        if not self._last_heard:
             self._model_metrics.queue_time.observe(seconds)
 
     def _time_tokens(self) -> None:
@@ -234,7 +241,7 @@ class Stream:
         """The usage of a resumed stream is in part its client's word, so no metric is taken from it."""
         usage, totals = self.progress.usage, self._model_metrics.usage
         self._metrics.count_end(self.code, self._model)
-        if self._has_output:
+        if self._last_heard:
             totals.prompt_tokens += usage.prompt_tokens
             totals.cached_tokens += 0 if self._is_resumed else usage.cached_tokens
             totals.resumes += self._is_resumed

@@ -80,6 +80,16 @@ def test_an_answer_crosses_the_wire_unchanged():
         assert wire.answer_from_proto(wire.answer_to_proto(answer)) == answer
 
 
+def test_every_field_of_an_answer_is_sent():
+    logprobs, calls = [Logprob(7, -0.5, b"a")], [ToolCall(name="f")]
+    choice = Choice(1, "a", [7], logprobs, [Origin.BONUS], "stop", "x", None, "r", calls, logprobs)
+    answer = Answer("id", [choice], Usage(), "w", ["f: not"], system_fingerprint="fp", resume_token=b"token")
+    message = wire.answer_to_proto(answer)
+    for part in (message, *message.choices):
+        assert {field.name for field, _ in part.ListFields()} == set(part.DESCRIPTOR.fields_by_name)
+    assert wire.answer_from_proto(message) == answer and message.resume_token == b"token"
+
+
 @pytest.mark.parametrize(
     ("modules", "heavy"),
     [

@@ -221,3 +221,25 @@ def test_scores_count_as_unread_and_as_progress_but_not_as_the_first_token(monke
 
     monkeypatch.setattr(streams, "MAX_UNREAD", 50)
     assert asyncio.run(scenario()) == [0, 60]
+
+
+@given(st.lists(st.sampled_from(["read", "a", "b"]), max_size=12))
+def test_a_resume_token_covers_exactly_what_was_read_however_far_the_reader_lags(events):
+    def token(progress, attempt):
+        return f"{attempt} {len(progress.token_ids[0])}".encode()
+
+    async def scenario():
+        router = FakeRouter(99)
+        stream = router.stream = Stream(router.stream.job, router, Metrics(), lambda _: None, resume_token=token)
+        await router.start()
+        made = taken = 0
+        for event in events + ["read"] * len(events):
+            if event != "read":
+                stream.receive(OutputBatch(event, pickle.dumps(router.engine.step()), False, event))
+                made += 1
+            elif taken < made:
+                part = await anext(stream)
+                taken += len(part.choices[0].token_ids)
+                assert part.resume_token == f"{part.worker_id} {taken}".encode()
+
+    asyncio.run(scenario())
