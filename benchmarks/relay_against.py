@@ -1,9 +1,10 @@
 """The relay benchmark on this checkout and on another, in turns within one run.
 
-    python -m benchmarks.relay_against CHECKOUT [--rounds 4]
+    python -m benchmarks.relay_against CHECKOUT [--rounds 4] [--together]
 
 Both servers stay up, one client drives each in turn, and the order is reversed in every round. The output has each
-figure's median on both sides, and the median and the range of the rounds' ratios.
+figure's median on both sides, and the median and the range of the rounds' ratios. Where a shared host's
+speed drifts from one turn to the next, `--together` drives both at once, so that both drift alike.
 """
 
 import argparse
@@ -57,7 +58,16 @@ async def saturated(stub: InferenceStub, meter: Meter) -> Figures:
     return {f"messages a second, of {12 * STREAMS} offered": relayed.messages}
 
 
-async def compare(servers: list[Server], rounds: int) -> dict[str, list[list[float]]]:
+async def light_streams(stub: InferenceStub, meter: Meter) -> Figures:
+    """Slow enough that two servers and their client fit on two cores, so each piece is a message."""
+    relayed = await relay_streams(stub, meter, 1, 4 * STREAM_SECONDS)
+    return {f"{part}, us per message": relayed.cpu[part] for part in PARTS}
+
+
+IN_TURNS, TOGETHER = (idle, reports, requests, streams, saturated), (idle, reports, requests, light_streams)
+
+
+async def compare(servers: list[Server], rounds: int, together: bool) -> dict[str, list[list[float]]]:
     """Each figure's values, by server and then by round."""
     values: dict[str, list[list[float]]] = {}
     async with contextlib.AsyncExitStack() as stack:
@@ -67,9 +77,11 @@ async def compare(servers: list[Server], rounds: int) -> dict[str, list[list[flo
             await ask_briefly(stub := InferenceStub(channel), REQUESTS // 2)
             sides.append((index, stub, Meter(server)))
         for _ in range(rounds):
-            for measure in (idle, reports, requests, streams, saturated):
-                for index, stub, meter in sides:
-                    for name, value in (await measure(stub, meter)).items():
+            for measure in TOGETHER if together else IN_TURNS:
+                runs = [measure(stub, meter) for _, stub, meter in sides]
+                measured = await asyncio.gather(*runs) if together else [await run for run in runs]
+                for (index, _, _), figures in zip(sides, measured, strict=True):
+                    for name, value in figures.items():
                         values.setdefault(name, [[], []])[index].append(value)
             sides.reverse()
     return values
@@ -79,12 +91,13 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("checkout", type=Path, help="The other one. It must have this benchmark's engine.")
     parser.add_argument("--rounds", type=int, default=4)
+    parser.add_argument("--together", action="store_true", help="Drive both at once, and not in turns.")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
         flags, servers = free_flags(folder), []
         for root in (ROOT, options.checkout.resolve()):
             servers.append(stack.push(Server(*flags, prefix=("env", "-C", root), env={"PYTHONPATH": str(root)})))
-        values = asyncio.run(compare([server.wait_ready() for server in servers], options.rounds))
+        values = asyncio.run(compare([server.wait_ready() for server in servers], options.rounds, options.together))
     print(f"{'':40}{'here':>9}{'other':>9}  here / other")
     for name, (here, other) in values.items():
         ratios = [ours / theirs for ours, theirs in zip(here, other, strict=True)]

@@ -3,13 +3,16 @@
 A series named `tandem_model_*` has the label `model`. The others cover all models together.
 """
 
+from bisect import bisect_left
 from collections import Counter
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from itertools import accumulate
 from typing import NamedTuple
 
 from prometheus_client import CollectorRegistry, Histogram, ProcessCollector, generate_latest
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
+from prometheus_client.utils import INF, floatToGoString
 
 from tandem.cluster.answer import Usage
 from tandem.cluster.messages import Cause, Overview, State, WorkerView
@@ -54,18 +57,34 @@ class Generation(NamedTuple):
     overview: Overview | None  # None while its router is being replaced
 
 
+class Latencies:
+    """A histogram for one thread. The library's takes two locks for each value: 4% of a busy gateway's time."""
+
+    def __init__(self, bounds: Sequence[float]) -> None:
+        self._bounds, self._counts = (*bounds, INF), [0] * (len(bounds) + 1)
+        self.total = 0.0
+
+    def observe(self, seconds: float) -> None:
+        self._counts[bisect_left(self._bounds, seconds)] += 1
+        self.total += seconds
+
+    def buckets(self) -> list[tuple[str, float]]:
+        return list(zip(map(floatToGoString, self._bounds), accumulate(self._counts), strict=True))
+
+
 class ModelMetrics:
     """Those of one name, whichever generation serves it. Counts are plain integers: some change with every token."""
 
-    def __init__(self, name: str, histograms: Mapping[str, Histogram]) -> None:
+    def __init__(self) -> None:
         self.requests = Counter(dict.fromkeys(CODES, 0))
         self.usage = Usage()
         self.verified: Counter[int] = Counter()  # by position
         self.accepted: Counter[int] = Counter()
-        self.queue_time = histograms["queue_time"].labels(name)
-        self.time_to_first_token = histograms["time_to_first_token"].labels(name)
-        self.inter_token_latency = histograms["inter_token_latency"].labels(name)
-        self.time_per_token = histograms["time_per_output_token"].labels(name)
+        self.latencies = {name: Latencies(bounds) for name, (_, bounds) in _BY_MODEL.items()}
+        self.queue_time = self.latencies["queue_time"]
+        self.time_to_first_token = self.latencies["time_to_first_token"]
+        self.inter_token_latency = self.latencies["inter_token_latency"]
+        self.time_per_token = self.latencies["time_per_output_token"]
 
     def count_pieces(self, pieces: Iterable[Piece]) -> None:
         for piece in pieces:
@@ -102,10 +121,6 @@ class Metrics(Collector):
         self._models: dict[str, ModelMetrics] = {}
         self._routers_lost, self._workers_lost = _Total(), _Total()
         self._state: list[Metric] = []
-        self._by_model = {
-            name: Histogram(f"tandem_model_{name}_seconds", text, ["model"], buckets=buckets, registry=self._registry)
-            for name, (text, buckets) in _BY_MODEL.items()
-        }
         self.time_to_first_token, self.time_per_token = (
             Histogram(f"tandem_{name}_seconds", _BY_MODEL[name][0], buckets=_BY_MODEL[name][1], registry=self._registry)
             for name in ("time_to_first_token", "time_per_output_token")
@@ -116,7 +131,7 @@ class Metrics(Collector):
     def of(self, model: str) -> ModelMetrics:
         """`model` must be a served name, and never one that only a client gave."""
         if model not in self._models:
-            self._models[model] = ModelMetrics(model, self._by_model)
+            self._models[model] = ModelMetrics()
         return self._models[model]
 
     def count_end(self, code: str, model: str | None = None) -> None:
@@ -143,6 +158,11 @@ class Metrics(Collector):
 
     def collect(self) -> Iterator[Metric]:
         models = self._models
+        for series, (text, _) in _BY_MODEL.items():
+            family = HistogramMetricFamily(f"tandem_model_{series}_seconds", text, labels=["model"])
+            for name, model in models.items():
+                family.add_metric([name], model.latencies[series].buckets(), model.latencies[series].total)
+            yield family
         for field, text in _TOKEN_SERIES.items():
             counts = {name: getattr(model.usage, field) for name, model in models.items()}
             yield CounterMetricFamily(f"tandem_{field}", text, sum(counts.values()))

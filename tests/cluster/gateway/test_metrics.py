@@ -1,10 +1,13 @@
 import re
 import subprocess
 
+from hypothesis import given
+from hypothesis import strategies as st
+from prometheus_client import Histogram
 from prometheus_client.parser import text_string_to_metric_families
 
 from benchmarks.support.server import ROOT
-from tandem.cluster.gateway.metrics import Generation, Metrics
+from tandem.cluster.gateway.metrics import Generation, Latencies, Metrics
 from tandem.cluster.messages import Identity, Overview, State, WorkerStats, WorkerView
 from tandem.workers.protocol import Origin, Piece
 
@@ -73,3 +76,15 @@ def test_promtool_accepts_the_metrics_and_the_alerts_fire_when_they_should(tool)
             [promtool, *arguments], input=rendered(Metrics()), cwd=folder, capture_output=True, text=True
         )
         assert done.returncode == 0, done.stdout + done.stderr
+
+
+@given(st.lists(st.sampled_from([0.0, 0.01, 0.5, 1.0]) | st.floats(0, 100)))
+def test_latencies_fall_into_the_buckets_of_the_librarys_histogram(values):
+    bounds = (0.01, 0.5, 1)
+    ours, theirs = Latencies(bounds), Histogram("h", "", buckets=bounds, registry=None)
+    for value in values:
+        ours.observe(value)
+        theirs.observe(value)
+    samples = theirs.collect()[0].samples
+    assert ours.buckets() == [(each.labels["le"], each.value) for each in samples if each.name == "h_bucket"]
+    assert [ours.total] == [each.value for each in samples if each.name == "h_sum"]
