@@ -14,7 +14,7 @@ from typing import Any
 
 import ray
 
-from tandem.cluster.runtime.placement_groups import remove_groups
+from tandem.cluster.runtime.placement_groups import group_names, remove_groups
 from tandem.cluster.runtime.ray_internals import kv_delete, kv_get, kv_keys, kv_put, redirect_messages
 from tandem.workers.errors import StartupError, quote
 
@@ -121,8 +121,9 @@ class Deployment:
         return bool(ray.util.list_named_actors())
 
     def generations(self) -> list[str]:
-        """Those that have an actor or a record."""
+        """Those that have an actor, a record or a placement group. A router may make a group as it is being ended."""
         names = [key.removeprefix(_OF_GENERATION) for key in self._keys(_OF_GENERATION)] + ray.util.list_named_actors()
+        names += group_names(f"{self.id}-")
         return sorted({name.partition("/")[0] for name in names if "/" in name})
 
     def stop(self) -> int:

@@ -30,7 +30,13 @@ def remove_group(name: str) -> None:
         ray.util.remove_placement_group(ray.util.get_placement_group(name))
 
 
+def group_names(prefix: str) -> list[str]:
+    """Ray lists those of every namespace."""
+    groups = ray.util.placement_group_table().values()
+    return [group["name"] for group in groups if group["state"] != "REMOVED" and group["name"].startswith(prefix)]
+
+
 def remove_groups(prefix: str, but: Collection[str] = ()) -> None:
-    for group in ray.util.placement_group_table().values():
-        if group["state"] != "REMOVED" and group["name"].startswith(prefix) and group["name"] not in but:
-            remove_group(group["name"])
+    for name in group_names(prefix):
+        if name not in but:
+            remove_group(name)

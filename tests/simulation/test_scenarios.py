@@ -109,3 +109,15 @@ def test_a_placement_group_that_a_lost_router_made_too_late_for_its_successor_is
         simulation.ray.groups[f"{name}-late"] = []
 
     simulation.play(disturb)
+
+
+def test_a_placement_group_made_after_its_generation_was_stopped_is_freed():
+    simulation = Simulation(seed=0)
+
+    async def disturb():
+        [name] = simulation.ray.groups
+        simulation.ray.groups[late := f"{name.partition('-')[0]}-0-99/worker-late"] = []
+        await asyncio.sleep(150)
+        assert late not in simulation.ray.groups
+
+    simulation.play(disturb)
