@@ -18,6 +18,7 @@ import tandem
 from tandem.cluster.api import model_routes
 from tandem.cluster.api.anthropic import routes as anthropic_api
 from tandem.cluster.api.bounded_reads import BoundedBodies
+from tandem.cluster.api.http.discarding import DiscardingInTurns, Turns
 from tandem.cluster.api.openai import routes as openai_api
 from tandem.cluster.api.openai import tokens as tokens_api
 from tandem.cluster.api.openai.responses import routes as responses_api
@@ -81,7 +82,7 @@ class HttpServer(uvicorn.Server):
         config = uvicorn.Config(
             with_cors(make_app(gateway), settings.cors_origins),
             lifespan="off",
-            http="h11",  # left to choose, uvicorn takes httptools where it is installed, which has no limit on headers
+            http=partial(DiscardingInTurns, Turns()),  # type: ignore[arg-type]  # it is only called
             ws="none",
             log_config=None,
             access_log=False,

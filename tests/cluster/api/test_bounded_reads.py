@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 from tandem.cluster import wire
 from tandem.cluster.api import bounded_reads
 from tandem.cluster.api.grpc_server import GrpcServer
+from tandem.cluster.api.http import discarding
 from tandem.cluster.api.http_server import HttpServer
 from tandem.cluster.api.ports import listen
 from tandem.cluster.api.value_counts import JsonCounter, check_proto_fields
@@ -109,6 +110,40 @@ def test_a_refused_upload_is_answered_at_once_and_its_connection_serves_the_next
             assert (await reader.readuntil(b"alive")).startswith(b"HTTP/1.1 200")
 
     with_ports(scenario)
+
+
+def test_refused_uploads_take_turns_at_being_discarded(monkeypatch):
+    monkeypatch.setattr(discarding, "READS_PER_ROUND", 1)
+    received, rounds = discarding.DiscardingInTurns.data_received, []
+
+    def note(self, data):
+        if self.cycle and self.cycle.response_complete and not data.strip():
+            rounds[-1] += 1
+        received(self, data)
+
+    monkeypatch.setattr(discarding.DiscardingInTurns, "data_received", note)
+
+    async def count_rounds():
+        while True:
+            rounds.append(0)
+            await asyncio.sleep(0)
+
+    async def scenario(ports):
+        counting = asyncio.create_task(count_rounds())
+        connections = [await asyncio.open_connection("127.0.0.1", ports.http_port) for _ in range(6)]
+        for reader, writer in connections:
+            writer.write(f"POST /v1/completions HTTP/1.1\r\nHost: x\r\nContent-Length: {4 * MIB}\r\n\r\n".encode())
+            await reader.readuntil(b"}}")
+        for _, writer in connections:
+            writer.write(b" " * 4 * MIB + b"GET /livez HTTP/1.1\r\nHost: x\r\n\r\n")
+        for reader, writer in connections:
+            assert (await reader.readuntil(b"alive")).startswith(b"HTTP/1.1 200")
+            writer.close()
+        counting.cancel()
+
+    with_ports(scenario)
+    _, *later = filter(None, rounds)  # a connection waits only after its first read
+    assert len(later) > 60 and max(later) == 1
 
 
 def test_a_body_of_millions_of_tiny_values_is_refused_before_it_is_parsed():
