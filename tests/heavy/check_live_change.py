@@ -92,7 +92,8 @@ def test_a_change_that_finds_no_room_times_out_and_says_what_it_waited_for(scena
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
 def test_ctrl_c_withdraws_a_change_and_the_gateways_finish_one_whose_command_was_killed(scenario, number):
     one, shop = scenario.servers[0], scenario.shop
-    command = [*TANDEM, "apply", shop.write(chat=shop.model(3), extra=shop.model(5))]
+    in_foreground = ("env", "--default-signal=INT")  # a shell's background job inherits an ignored SIGINT
+    command = [*in_foreground, *TANDEM, "apply", shop.write(chat=shop.model(3), extra=shop.model(5))]
     withdrawn = one.log().count("it was withdrawn")
     with subprocess.Popen(command, cwd=ROOT, env=scenario.env, stderr=subprocess.PIPE, text=True) as applying:
         assert applying.stderr.readline()
