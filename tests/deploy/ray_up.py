@@ -1,4 +1,4 @@
-"""The real `ray up`, with deploy/ray/local.yaml as it is shipped, against two test hosts. It takes minutes.
+"""The real `ray up`, with the files of deploy/ray/ for hosts of your own, against two test hosts. It takes minutes.
 
     python -m tests.deploy.ray_up WORK_FOLDER
 
@@ -25,7 +25,7 @@ from tests.deploy.image import copy_checkout
 from tests.deploy.tools import CHECKOUT, run, tool, wait_until
 from tests.deploy.wheels import fetch_wheels
 
-FILE = "deploy/ray/local.yaml"
+FILE, SPLIT, TWO_MODELS = (f"deploy/ray/{name}.yaml" for name in ("local", "split", "two-models"))
 CLUSTER = yaml.safe_load((CHECKOUT / FILE).read_text())
 USER, UID = CLUSTER["auth"]["ssh_user"], 1000
 HEAD, (WORKER,) = CLUSTER["provider"]["head_ip"], CLUSTER["provider"]["worker_ips"]
@@ -105,10 +105,12 @@ class Laptop:
         key.parent.mkdir()
         shutil.copy(work / "key", key)
 
-    def edit_settings(self, **changes):
-        name = CLUSTER["file_mounts"]["~/tandem/settings.yaml"]
+    def edit_settings(self, file=FILE, **changes):
+        """Returns the name of the settings' file."""
+        name = yaml.safe_load((CHECKOUT / file).read_text())["file_mounts"]["~/tandem/settings.yaml"]
         settings = yaml.safe_load((CHECKOUT / name).read_text()) | changes
-        (self.root / "checkout" / name).write_text(yaml.safe_dump(settings))
+        (self.root / "checkout" / name).write_text(yaml.safe_dump(settings, sort_keys=False))
+        return name
 
     def ray(self, *words):
         """The exit status and the output."""
@@ -207,6 +209,31 @@ def come_up(laptop, head):
     return caller
 
 
+def serve_split(laptop, caller, answer):
+    laptop.edit_settings(SPLIT, **SETTINGS)
+    laptop.must("up", "--yes", SPLIT)
+    [worker] = next(caller.messages("GetStatus"))["workers"]
+    assert sorted(stage["host"] for stage in worker["stages"]) == ["head", "worker"]
+    assert caller.generate(**SHORT) == answer
+    say("split.yaml put a stage on each host, and the answer is the unsplit model's")
+
+
+def serve_two_models(laptop, caller, answer):
+    shared = {"threads": os.cpu_count() // 2, "draft": "ngram", "kv_cache_tokens": 16384}
+    models = {"chat": {"model": "/model", "workers": 2}, "small": {"model": "/model"}}
+    laptop.edit_settings(TWO_MODELS, **shared, models=models)
+    laptop.must("up", "--yes", TWO_MODELS)
+    wait_until(lambda: len(caller.ready_workers()) == 3, "the workers of both models", 900)
+    assert [caller.generate(**SHORT, model=name) for name in models] == [answer, answer]
+    models["small"]["max_context"] = 1000
+    settings = laptop.edit_settings(TWO_MODELS, **shared, models=models)
+    laptop.must("rsync-up", TWO_MODELS, settings, "~/tandem/settings.yaml")
+    assert "small: replaced" in laptop.must("exec", TWO_MODELS, "tandem apply ~/tandem/settings.yaml")
+    assert next(caller.messages("GetStatus", model="small"))["max_context"] == 1000
+    assert caller.generate(**SHORT, model="small") == answer
+    say("two-models.yaml served both, and the documented commands replaced one of them")
+
+
 def main(work):
     require_namespaces()
     prepare(work)
@@ -229,11 +256,14 @@ def main(work):
         assert next(caller.messages("GetStatus"))["max_context"] == 4000
         say("a second ray up changed a setting, and both hosts have a worker again")
 
+        serve_split(laptop, caller, answer)
+        serve_two_models(laptop, caller, answer)
+
         stream = caller.messages("GenerateStream", **LONG)
         first = next(stream)
         with ThreadPoolExecutor() as pool:
             rest = pool.submit(list, stream)
-            laptop.must("down", "--yes", FILE)
+            laptop.must("down", "--yes", TWO_MODELS)
             assert len(token_ids([first, *rest.result()])) == LONG["max_tokens"]
         say("ray down returned, and a stream that began just before it is complete")
         for server in (head, worker):

@@ -83,6 +83,10 @@ class Clients:
             self._lagging.add(request.seed)
         changes, parts, received = self._simulation.changes, [], Received()
         current, known = changes.possible.get(request.model, []), len(changes.asked)
+
+        def possible():
+            return current + [asked.get(request.model) for asked in changes.asked[known:]]
+
         while True:
             gateway, before = self._random.choice(self._simulation.gateways), len(parts)
             try:
@@ -92,14 +96,14 @@ class Clients:
                     if self._simulation.faults.has_hit(gateway):  # the others may have gone on without it
                         known = 0
                     if part.usage:
-                        return parts, current + [asked.get(request.model) for asked in changes.asked[known:]]
+                        return parts, possible()
                 raise LostAnswer(f"request {request.seed} ended before its last part")
             except Overloaded:
                 assert len(parts) == before, "a request that was admitted is never refused"
                 self.counts["refused, and asked again"] += 1
             except ModelChanged:
                 self.counts["asked anew, since their gateway and their weights were gone"] += 1
-                assert len({asked.get(request.model) for asked in changes.asked}) > 1, "no weights have changed"
+                assert len(set(possible())) > 1, "no weights have changed since the request began"
                 parts, received = [], Received()
             except UnknownModel:
                 if request.model != OPTIONAL or len(parts) > before:
