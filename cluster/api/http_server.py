@@ -27,6 +27,7 @@ from tandem.cluster.gateway.gateway import Gateway
 from tandem.cluster.tasks import wait_for
 
 KEEP_ALIVE_SECONDS = 75  # longer than the usual load balancer's, so that it never reuses a connection as it closes
+_NOT_READY: dict[int | str, Any] = {404: {"description": "No such model"}, 503: {"description": "Not ready"}}
 
 
 def make_app(gateway: Gateway) -> FastAPI:
@@ -38,9 +39,11 @@ def make_app(gateway: Gateway) -> FastAPI:
         """The process runs. It says nothing of the workers, so that their failure restarts no gateway."""
         return PlainTextResponse("alive\n")
 
-    @app.get("/readyz", response_class=PlainTextResponse, responses={503: {"description": "Not ready"}})
+    @app.get("/readyz", response_class=PlainTextResponse, responses=_NOT_READY)
     async def readyz(model: str = "") -> Response:
         """A worker can answer, of that model if one is named, and this gateway is not shutting down."""
+        if model and gateway.is_unknown(model):
+            return PlainTextResponse("no such model\n", 404)
         ready = gateway.can_answer(model) if model else gateway.ready
         return PlainTextResponse("ready\n") if ready else PlainTextResponse("not ready\n", 503)
 

@@ -68,6 +68,10 @@ class Gateway:
     def can_answer(self, name: str) -> bool:
         return name in self.models and self.models[name].link.serving and not self._draining
 
+    def is_unknown(self, name: str) -> bool:
+        """Never while the gateway is starting, when it knows no name yet."""
+        return bool(self._names) and name not in self._names
+
     def model(self, name: str | None = None) -> ServedModel:
         """The default one, if there is no name. Enter its `arrival` before the next `await`, or it may be gone."""
         self.served()

@@ -116,6 +116,7 @@ def test_one_models_overload_or_lost_worker_leaves_the_other_alone(server):
     os.kill(pids(server, "small")[0], signal.SIGKILL)
     until(lambda: health(server, "small") == (False, 503))
     assert (health(server, "chat"), server.is_healthy(), mark_of(server, "chat")) == ((True, 200), True, 1)
+    assert server.get("/readyz?model=absent")[0] == 404
     assert whole([first, *held]).choices[0].token_ids == expected([5], 2, 2)
 
 
