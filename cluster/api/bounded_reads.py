@@ -3,10 +3,11 @@
 import asyncio
 from collections.abc import Awaitable, Callable
 
+from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from tandem.cluster.api.value_counts import JsonCounter
-from tandem.cluster.gateway.body_budget import BodyBudget, Held, ReadTimeout, write_seconds
+from tandem.cluster.gateway.body_budget import SMALL_BODY_BYTES, BodyBudget, Held, ReadTimeout, write_seconds
 from tandem.workers import limits
 from tandem.workers.errors import InvalidRequest
 
@@ -22,10 +23,10 @@ class BoundedBodies:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         deadline: float | None = asyncio.get_running_loop().time() + limits.MAX_READ_SECONDS
-        counter = JsonCounter()
+        counter, received = JsonCounter(), 0
 
         async def bounded_receive() -> Message:
-            nonlocal deadline
+            nonlocal deadline, received
             if deadline is None:  # the body is whole, and the route waits for its client to leave
                 return await receive()
             try:
@@ -33,7 +34,9 @@ class BoundedBodies:
                     message = await receive()
             except TimeoutError:
                 raise ReadTimeout from None
-            held.resize(held.size + len(chunk := message.get("body", b"")))
+            received += len(chunk := message.get("body", b""))
+            # A large body takes all its room at once. If a burst of them grew together, all would be refused.
+            held.resize(max(received, _declared_bytes(scope)) if received > SMALL_BODY_BYTES else received)
             counter.feed(chunk)
             deadline = deadline if message.get("more_body") else None
             return message
@@ -43,6 +46,11 @@ class BoundedBodies:
 
         with self._budget.hold() as held:
             await self._app(scope, bounded_receive, bounded_send)
+
+
+def _declared_bytes(scope: Scope) -> int:
+    """The server has checked that it is a number."""
+    return min(int(Headers(scope=scope).get("content-length", 0)), limits.MAX_MESSAGE_BYTES)
 
 
 class MessageReader:

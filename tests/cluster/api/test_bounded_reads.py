@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import itertools
 import json
 
 import grpc
@@ -80,7 +81,7 @@ def test_stalled_uploads_on_both_ports_share_one_total_and_small_requests_still_
     small, large = (pb.GenerateRequest(prompt="a" * size).SerializeToString() for size in (1, MIB))
 
     async def scenario(ports):
-        stalled = [asyncio.create_task(one) for one in (ports.call(), ports.upload(b" " * 2 * MIB, missing=1))]
+        stalled = [asyncio.create_task(one) for one in (ports.call(), ports.upload(b" " * MIB, missing=MIB))]
         await ports.holding(18 * MIB)
         status, message = await ports.upload(b" " * MIB, missing=1)
         assert (status, f"at most {18 * MIB} bytes" in message) == (429, True)
@@ -92,6 +93,19 @@ def test_stalled_uploads_on_both_ports_share_one_total_and_small_requests_still_
         for task in stalled:
             task.cancel()
         await ports.channel.close()
+
+    with_ports(scenario)
+
+
+def test_of_a_burst_of_uploads_as_many_as_fit_are_taken_in(monkeypatch):
+    monkeypatch.setattr(limits, "MAX_HELD_BODY_BYTES", 16 * MIB)  # 12 for large bodies
+
+    async def scenario(ports):
+        uploads = [asyncio.create_task(ports.upload(b" " * (4 * MIB - 1), missing=1)) for _ in range(20)]
+        for refused in itertools.islice(asyncio.as_completed(uploads), 17):
+            assert (await refused)[0] == 429
+        await ports.holding(12 * MIB)
+        assert sum(upload.cancel() for upload in uploads) == 3
 
     with_ports(scenario)
 
