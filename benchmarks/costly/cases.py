@@ -90,9 +90,12 @@ CASES: dict[str, Callable[[int], list[Send]]] = {
     "HTTP /detokenize": lambda k: posted("/detokenize", 1, tokens=[1000] * 100_000 * k),
     "scoring with 20 alternatives": scored,
     "JSON of empty objects": lambda k: upload(b'{"prompt":"a","metadata":[' + b"{}," * 500_000 + b"{}]}", k),
-    "JSON of token ids": lambda k: upload(b'{"prompt":[' + b"1000," * 1_000_000 + b"1]}", k),
+    "JSON of token ids": lambda k: upload(b'{"prompt":[' + b"1000," * 1_000_000 + b"1]}", 4 * k),
     "protobuf of empty messages": lambda k: [
         partial(call, data=pb.GenerateRequest(messages=[{}]).SerializeToString() * 800_000 * k)
     ],
-    "protobuf of token ids": lambda k: generate(k, prompt_token_ids=[1000] * 1_000_000),
+    "protobuf of token ids": lambda k: generate(4 * k, prompt_token_ids=[1000] * 1_000_000),
+    "long lists that wait for a worker": lambda k: generate(
+        12 * k, n=128, max_tokens=2, allowed_token_ids=[*range(49_000)] * 10
+    ),
 }

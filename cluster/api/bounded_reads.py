@@ -38,7 +38,10 @@ class BoundedBodies:
             # A large body takes all its room at once. If a burst of them grew together, all would be refused.
             held.resize(max(received, _declared_bytes(scope)) if received > SMALL_BODY_BYTES else received)
             counter.feed(chunk)
-            deadline = deadline if message.get("more_body") else None
+            if not message.get("more_body"):
+                deadline = None
+                if received > SMALL_BODY_BYTES:
+                    held.add_values(counter.values)
             return message
 
         def bounded_send(message: Message) -> Awaitable[None]:

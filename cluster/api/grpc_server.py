@@ -16,7 +16,7 @@ from tandem.cluster import wire
 from tandem.cluster.answer import LARGE_ANSWER, Answer, Received
 from tandem.cluster.api.bounded_reads import MessageReader
 from tandem.cluster.api.ports import Tls, cannot_listen, join_host
-from tandem.cluster.api.value_counts import check_proto_fields
+from tandem.cluster.api.value_counts import count_proto_values
 from tandem.cluster.gateway.body_budget import SMALL_BODY_BYTES, write_seconds
 from tandem.cluster.gateway.gateway import Gateway
 from tandem.cluster.gateway.stream import Stream, read_whole
@@ -67,12 +67,12 @@ class GrpcServer:
         unary, streaming = grpc.stream_unary_rpc_method_handler, grpc.stream_stream_rpc_method_handler
         # Requests arrive as bytes: none is read before its key is checked, and a malformed one gets a reason.
         methods: dict[str, Any] = {
-            "Generate": unary(self._handler(self._generate)),
-            "GenerateStream": streaming(self._handler(self._generate_stream)),
-            "ResumeStream": streaming(self._handler(self._resume_stream)),
-            "Tokenize": unary(self._handler(self._tokenize)),
-            "ListProcessors": unary(self._handler(self._list_processors)),
-            "GetStatus": unary(self._handler(self._get_status)),
+            "Generate": unary(self._handler(self._generate, pb.GenerateRequest)),
+            "GenerateStream": streaming(self._handler(self._generate_stream, pb.GenerateRequest)),
+            "ResumeStream": streaming(self._handler(self._resume_stream, pb.ResumeRequest)),
+            "Tokenize": unary(self._handler(self._tokenize, pb.TokenizeRequest)),
+            "ListProcessors": unary(self._handler(self._list_processors, pb.ListProcessorsRequest)),
+            "GetStatus": unary(self._handler(self._get_status, pb.GetStatusRequest)),
         }
         self._server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(wire.SERVICE, methods)])
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
@@ -107,7 +107,9 @@ class GrpcServer:
         for service, serving in (answers | {"": gateway.ready, wire.SERVICE: gateway.ready}).items():
             await self._health.set(service, _HEALTH.SERVING if serving else _HEALTH.NOT_SERVING)
 
-    def _handler(self, method: Callable[[bytes, Context], Awaitable[Message | None]]) -> Callable[..., Any]:
+    def _handler(
+        self, method: Callable[[bytes, Context], Awaitable[Message | None]], kind: type[Message]
+    ) -> Callable[..., Any]:
         async def call(_: object, context: Context) -> bytes | None:
             try:
                 keys = (str(value) for name, value in context.invocation_metadata() or () if name == "authorization")
@@ -115,6 +117,9 @@ class GrpcServer:
                 with self._gateway.bodies.hold() as held:
                     with self._gateway.counting_refusals():
                         data = await self._reader.read(context.read, held)
+                        if len(data) > SMALL_BODY_BYTES:
+                            counting = _LARGE_MESSAGES.submit(count_proto_values, data, kind)
+                            held.add_values(await asyncio.wrap_future(counting))
                     response = await method(data, context)
                 return None if response is None else response.SerializeToString()
             except RequestError as error:
@@ -196,8 +201,6 @@ async def _read(kind: type[M], data: bytes, convert: Callable[[M], T]) -> T:
     """Large messages are parsed off the event loop, and one at a time."""
 
     def parse() -> T:
-        if len(data) > limits.MAX_BODY_VALUES:
-            check_proto_fields(data, kind)
         return convert(_decode(kind, data))
 
     if len(data) <= SMALL_BODY_BYTES:

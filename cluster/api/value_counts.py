@@ -30,10 +30,12 @@ class JsonCounter:
             raise InvalidRequest(f"the body must hold at most {limits.MAX_BODY_VALUES} JSON values")
 
 
-def check_proto_fields(data: bytes, kind: type[Message]) -> None:
-    """What is malformed is left for the parser to refuse."""
-    if _count_fields(data, 0, len(data), kind.DESCRIPTOR, limits.MAX_BODY_VALUES) > limits.MAX_BODY_VALUES:
+def count_proto_values(data: bytes, kind: type[Message]) -> int:
+    """Raises `InvalidRequest` beyond the limit. What is malformed is left for the parser to refuse."""
+    values = _count_fields(data, 0, len(data), kind.DESCRIPTOR, limits.MAX_BODY_VALUES)
+    if values > limits.MAX_BODY_VALUES:
         raise InvalidRequest(f"the message must hold at most {limits.MAX_BODY_VALUES} values")
+    return values
 
 
 def _count_fields(data: bytes, at: int, end: int, descriptor: Any, most: int) -> int:

@@ -1,5 +1,6 @@
 """The total size of the request bodies that one gateway holds, through either port."""
 
+import gc
 from typing import Self
 
 from tandem.workers import limits
@@ -7,6 +8,8 @@ from tandem.workers.errors import DeadlineExceeded, Overloaded
 
 SMALL_BODY_BYTES = 64 * 2**10
 LARGE_SHARE = 0.75  # of the total, that larger bodies may fill: the rest keeps ordinary requests coming
+VALUE_BYTES = 32  # added for each value of a larger body, which parsing makes an object of its own
+COLLECT_AFTER_BYTES = 32 * 2**20
 
 
 class ReadTimeout(DeadlineExceeded):
@@ -17,9 +20,21 @@ class ReadTimeout(DeadlineExceeded):
 class BodyBudget:
     def __init__(self) -> None:
         self.used = 0
+        self._uncollected = 0
 
     def hold(self) -> "Held":
         return Held(self)
+
+    def release(self, size: int) -> None:
+        """A request that failed stays in a reference cycle, through its traceback, until the garbage collector runs.
+
+        Python starts that by the number of new containers and not by their size, so large requests would pile up.
+        """
+        self.used -= size
+        self._uncollected += size if size > SMALL_BODY_BYTES else 0
+        if self._uncollected >= COLLECT_AFTER_BYTES:
+            self._uncollected = 0
+            gc.collect()
 
 
 class Held:
@@ -30,18 +45,27 @@ class Held:
         self.size = 0
 
     def resize(self, size: int) -> None:
-        """Raises `Overloaded` if the total has no room for the growth."""
+        """If the total has no room for the growth, it frees this part for the others and raises `Overloaded`."""
         used = self._budget.used - self.size + size
         most = int(limits.MAX_HELD_BODY_BYTES * (LARGE_SHARE if size > SMALL_BODY_BYTES else 1))
         if size > self.size and used > most:
+            self._release()
             raise Overloaded(f"this server holds at most {most} bytes of such requests at once: try again later")
         self._budget.used, self.size = used, size
+
+    def add_values(self, count: int) -> None:
+        """Call it once a larger body is whole, before it is parsed. Raises `Overloaded` as `resize` does."""
+        self.resize(self.size + count * VALUE_BYTES)
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self.resize(0)
+        self._release()
+
+    def _release(self) -> None:
+        size, self.size = self.size, 0
+        self._budget.release(size)
 
 
 def write_seconds(body_bytes: int) -> float | None:

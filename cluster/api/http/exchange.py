@@ -49,11 +49,17 @@ class Exchange(Generic[B]):
     async def read(self, kind: type[B], data: bytes) -> None:
         def parse() -> None:
             self.body = kind.read(data)
+            if not self._is_large:
+                convert()
+
+        def convert() -> None:
             self._requests = self.body.requests(self.names)
 
         self._is_large = len(data) > SMALL_BODY_BYTES
         with self._gateway.parsing():
             await self.in_thread(parse)
+            if self._is_large:  # each holds the GIL, so the event loop gets a turn between them
+                await self.in_thread(convert)
         self.model = self._gateway.model(self.body.model)
         self._arrival.enter_context(self.model.arrival())
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import gc
 import itertools
 import json
 
@@ -16,12 +17,14 @@ from tandem.cluster.api.grpc_server import GrpcServer
 from tandem.cluster.api.http import discarding
 from tandem.cluster.api.http_server import HttpServer
 from tandem.cluster.api.ports import listen
-from tandem.cluster.api.value_counts import JsonCounter, check_proto_fields
+from tandem.cluster.api.value_counts import JsonCounter, count_proto_values
+from tandem.cluster.gateway import body_budget
 from tandem.cluster.gateway.gateway import Gateway
 from tandem.cluster.settings import Settings
 from tandem.protos import inference_pb2 as pb
 from tandem.workers import limits
-from tandem.workers.errors import InvalidRequest
+from tandem.workers.errors import InvalidRequest, Overloaded
+from tandem.workers.request import Request
 
 MIB = 2**20
 
@@ -170,6 +173,53 @@ def test_a_body_of_millions_of_tiny_values_is_refused_before_it_is_parsed():
     with_ports(scenario)
 
 
+def test_a_large_bodys_values_count_towards_the_total(monkeypatch):
+    monkeypatch.setattr(limits, "MAX_HELD_BODY_BYTES", 4 * MIB)  # 3 for large bodies
+    monkeypatch.setattr(bounded_reads, "GRACE_SECONDS", 30)  # however busy this machine is
+    ids, text = [1000] * 100_000, "a" * MIB  # the text is the longer of the two
+
+    async def scenario(ports):
+        assert (await ports.upload(json.dumps({"prompt": ids}).encode()))[0] == 429
+        assert (await ports.call(pb.GenerateRequest(prompt_token_ids=ids).SerializeToString()))[
+            0
+        ] == "RESOURCE_EXHAUSTED"
+        assert "still starting" in (await ports.upload(json.dumps({"prompt": text}).encode()))[1]
+        assert "still starting" in (await ports.call(pb.GenerateRequest(prompt=text).SerializeToString()))[1]
+
+    with_ports(scenario)
+
+
+def test_a_body_that_is_refused_for_its_values_leaves_its_room_to_the_rest_of_a_burst(monkeypatch):
+    monkeypatch.setattr(limits, "MAX_HELD_BODY_BYTES", 4 * MIB)  # 3 for large bodies
+    budget = body_budget.BodyBudget()
+    with budget.hold() as first, budget.hold() as second:
+        first.resize(MIB)
+        second.resize(2 * MIB)
+        with pytest.raises(Overloaded):
+            first.add_values(1)
+        second.add_values(MIB // body_budget.VALUE_BYTES)
+        assert budget.used == 3 * MIB
+    assert budget.used == 0
+
+
+def test_large_requests_that_failed_do_not_pile_up_until_python_collects_them(monkeypatch):
+    monkeypatch.setattr(body_budget, "COLLECT_AFTER_BYTES", 4 * MIB)  # two of these
+    ids = [1000] * 70_001
+
+    async def scenario(ports):
+        for _ in range(8):
+            _, message = await ports.call(pb.GenerateRequest(prompt_token_ids=ids).SerializeToString())
+            assert "still starting" in message
+        await ports.holding(0)
+        assert sum(type(each) is Request and len(each.prompt_token_ids) == len(ids) for each in gc.get_objects()) <= 3
+
+    gc.disable()
+    try:
+        with_ports(scenario)
+    finally:
+        gc.enable()
+
+
 @given(st.lists(st.text('\\",[{a', max_size=6), min_size=1), st.integers(1, 5))
 def test_punctuation_in_strings_is_not_counted_wherever_the_chunks_end(texts, size):
     body, counter = json.dumps(texts).encode(), JsonCounter()
@@ -182,12 +232,12 @@ def test_fields_are_counted_within_messages_and_lists_and_not_within_strings(mon
     fields = {"messages": [{"role": "a", "content": "\n\0" * 99}], "prompt_token_ids": [300] * 99}
     data = pb.GenerateRequest(**fields, temperature=1, seed=-1).SerializeToString()
     monkeypatch.setattr(limits, "MAX_BODY_VALUES", 105)
-    check_proto_fields(data, pb.GenerateRequest)
+    assert count_proto_values(data, pb.GenerateRequest) == 105
     monkeypatch.setattr(limits, "MAX_BODY_VALUES", 104)
     with pytest.raises(InvalidRequest, match="at most 104 values"):
-        check_proto_fields(data, pb.GenerateRequest)
+        count_proto_values(data, pb.GenerateRequest)
 
 
 @given(st.binary(max_size=64))
 def test_counting_leaves_a_malformed_message_to_the_parser(data):
-    assert check_proto_fields(data, pb.GenerateRequest) is None
+    assert 0 <= count_proto_values(data, pb.GenerateRequest) <= len(data)
