@@ -36,7 +36,7 @@ class Stopped(TandemError):
 
 
 class _SessionExpired(Exception):
-    """The router has ended this session, because its heartbeat timed out."""
+    """The router has detached this gateway, because its heartbeat timed out. The gateway must attach again."""
 
 
 class RouterLink:

@@ -39,7 +39,7 @@ class EngineLoop:
         self._outputs: dict[str, list[Output]] = {}
         self._ended: set[str] = set()
         self._has_update = False
-        self._live: set[str] = set()  # attempts of this session that have not ended
+        self._live: set[str] = set()  # attempts sent since the router last attached, that have not ended
         self._open: dict[str, set[int]] = {}  # each job's unfinished choices; only the engine's thread uses it
         self._busy_since: float | None = None
         self._processor_call: tuple[FrameType | None, float] = (None, 0.0)
